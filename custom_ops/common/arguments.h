@@ -1,0 +1,100 @@
+// Reads an op's untyped arguments into typed, shape-checked views.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "c_api.h"
+#include "layout.h"
+
+namespace fd {
+
+inline void require(bool holds, const char* subject, const char* complaint) {
+  if (!holds) throw std::invalid_argument(std::string(subject) + " " + complaint);
+}
+
+template <class T>
+struct Table {
+  T* data;
+  int count;
+  int64_t width;
+
+  FD_INLINE T* row(int64_t index) const { return data + index * width; }
+  FD_INLINE T& operator[](int64_t index) const { return *row(index); }
+};
+
+// A matrix of `outputs` by `inputs`, in the layout that this target's `pack` op gave it.
+struct Weight {
+  Table<const uint8_t> bytes;
+  int outputs;
+  int inputs;
+};
+
+// An op derives from this and initializes each member from the next argument, so its declaration is at
+// once its signature and its shape check.
+class Arguments {
+ public:
+  Arguments(const FdArgument* first, int count) : next_(first), end_(first + count) {}
+  bool exhausted() const { return next_ == end_; }
+
+ protected:
+  static constexpr int kAny = -1;
+
+  double real(const char* name) {
+    const FdArgument& argument = take(name);
+    require(argument.rows < 0, name, "must be a number");
+    return argument.value;
+  }
+
+  int integer(const char* name, int least = 0, int multiple = 1, int most = INT32_MAX) {
+    const double value = real(name);
+    require(value >= least && value <= most && int(value) % multiple == 0, name, "is out of range");
+    return int(value);
+  }
+
+  // The first `count` rows of an array; buffers are allocated once, for the largest step.
+  template <class T>
+  Table<T> table(const char* name, int count = kAny, int64_t width = kAny) {
+    const FdArgument& argument = take(name);
+    const int64_t given_width = argument.row_bytes / int64_t(sizeof(T));
+    require(argument.rows >= 0, name, "must be an array");
+    require(argument.rows >= count && argument.rows <= INT32_MAX, name, "has the wrong number of rows");
+    require(argument.row_bytes % sizeof(T) == 0 && (width == kAny || width == given_width), name,
+            "has the wrong width");
+    return {static_cast<T*>(argument.data), count == kAny ? int(argument.rows) : count, given_width};
+  }
+
+  // Two arguments: how many records are in use, and their array.
+  template <class T>
+  Table<T> records(const char* name) {
+    const int count = integer(name, 1);
+    return table<T>(name, count, 1);
+  }
+
+  // All the arguments that are left: at least one array, and all of one width.
+  template <class T>
+  std::vector<Table<T>> remaining_tables(const char* name) {
+    std::vector<Table<T>> tables{table<T>(name)};
+    while (!exhausted()) tables.push_back(table<T>(name, kAny, tables[0].width));
+    return tables;
+  }
+
+  Weight weight(const char* name, int outputs = kAny, int inputs = kAny) {
+    const Weight given{table<const uint8_t>(name, 1), integer(name, 1), integer(name, 1)};
+    require((outputs == kAny || outputs == given.outputs) && (inputs == kAny || inputs == given.inputs), name,
+            "has the wrong shape");
+    return given;
+  }
+
+ private:
+  const FdArgument& take(const char* name) {
+    require(!exhausted(), name, "is missing");
+    return *next_++;
+  }
+
+  const FdArgument* next_;
+  const FdArgument* end_;
+};
+
+}  // namespace fd

@@ -1,0 +1,107 @@
+// The records that Python and the kernels exchange. model_executor/ops/layout.py describes the same bytes.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define FD_INLINE __host__ __device__ __forceinline__
+#else
+#define FD_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace fd {
+
+using Bf16 = uint16_t;
+
+constexpr int kNoToken = -1;
+constexpr int kMaxStopTokens = 64;
+constexpr int kMaxBiases = 1024;
+constexpr int kMaxBadWordTokens = 2048;
+constexpr int kMaxMarkerTokens = 32;
+constexpr int kMaxTopLogprobs = 20;
+// A gated weight alternates this many gate rows with as many up rows, so one tile holds both factors.
+constexpr int kGateRun = 32;
+
+// One token of a step. A sequence's rows are adjacent and in order.
+struct Row {
+  int32_t token;
+  int32_t position;
+  int32_t first_block;  // where its sequence's blocks start in the step's block list
+};
+
+// A row whose next token is wanted. A slot has several adjacent picks when draft tokens are checked.
+struct Pick {
+  int32_t row;
+  int32_t slot;
+  int32_t length;  // tokens up to and including this row
+};
+
+struct ReplyState {
+  int32_t length;           // tokens accounted for, the prompt included
+  int32_t may_open;         // the next token decides whether the model thinks
+  int32_t need_think_end;   // a thinking block is open
+  int32_t reasoning_index;  // thinking tokens left; negative for no limit
+  int32_t closer_cursor;    // above 0 while a closer of several tokens is partly written
+  int32_t owes_answer;      // thinking has closed and nothing visible has followed
+  int32_t missing_bytes;    // of the character that the answer has begun
+};
+
+// A running request. Only `state` changes after admission.
+struct Slot {
+  uint64_t seed;
+  int32_t choice;
+  int32_t prompt_length;
+  int32_t min_length;
+  int32_t max_length;
+  int32_t ignore_eos;
+  int32_t top_k;
+  float temperature;
+  float top_p;
+  float min_p;
+  float presence_penalty;
+  float frequency_penalty;
+  float repetition_penalty;
+  int32_t stop_count;
+  int32_t bias_count;
+  int32_t bad_words_size;
+  ReplyState state;
+  int32_t stop_ids[kMaxStopTokens];
+  int32_t bias_ids[kMaxBiases];
+  float biases[kMaxBiases];
+  int32_t bad_words[kMaxBadWordTokens];  // each word is its length, then its tokens
+};
+
+struct Markers {
+  int32_t think_start_id;
+  int32_t think_end_id;
+  int32_t closer_length;
+  int32_t eos_count;
+  int32_t closer[kMaxMarkerTokens];  // holds think_end_id once
+  int32_t eos_ids[kMaxMarkerTokens];
+};
+
+// Enough about a token's UTF-8 to tell when an answer has its first visible character.
+struct TokenText {
+  uint8_t visible;    // holds a whole character that is not whitespace
+  uint8_t continues;  // continuation bytes at its start
+  uint8_t missing;    // bytes that its last character lacks
+};
+
+enum Label : int32_t { kRejected, kMarker, kThinking, kAnswer };
+enum Finish : int32_t { kUnfinished, kStop, kLength };
+enum ThinkingEnd : int32_t { kNotHere, kByModel, kByBudget };
+
+struct Outcome {
+  int32_t token;
+  Label label;
+  Finish finish;
+  ThinkingEnd thinking_end;
+};
+
+struct Scores {
+  float logprob;
+  int32_t top_ids[kMaxTopLogprobs];
+  float top_logprobs[kMaxTopLogprobs];
+};
+
+}  // namespace fd

@@ -1,0 +1,185 @@
+// Every op, with its arguments in call order. Activations are fp32; weights and the cache are bf16.
+#pragma once
+
+#include <variant>
+
+#include "arguments.h"
+
+namespace fd {
+
+constexpr int gated_outputs(int inner) { return (inner + kGateRun - 1) / kGateRun * 2 * kGateRun; }
+
+// Sets how many threads the CPU kernels use.
+struct UseThreads : Arguments {
+  static constexpr auto kName = "use_threads";
+  int threads = integer("threads", 1, 1, 4096);
+};
+
+// Prepares a large, untouched buffer for the kernels.
+struct Reserve : Arguments {
+  static constexpr auto kName = "reserve";
+  Table<uint8_t> buffer = table<uint8_t>("buffer");
+};
+
+// Host array to the start of one row of a buffer, running on into later rows.
+struct Upload : Arguments {
+  static constexpr auto kName = "upload";
+  Table<const uint8_t> source = table<const uint8_t>("source");
+  Table<uint8_t> target = table<uint8_t>("target");
+  int row = integer("row", 0, 1, target.count);
+  int64_t bytes = source.count * source.width;
+  bool fits = (require(bytes <= (target.count - row) * target.width, "source", "does not fit"), true);
+};
+
+// The start of a buffer to a host array.
+struct Download : Arguments {
+  static constexpr auto kName = "download";
+  Table<const uint8_t> source = table<const uint8_t>("source");
+  Table<uint8_t> target = table<uint8_t>("target");
+  int64_t bytes = target.count * target.width;
+  bool fits = (require(bytes <= source.count * source.width, "target", "is too large"), true);
+};
+
+// Joins host matrices along their outputs and lays them out for this target. Its result is the bytes
+// needed: if `packed` is smaller than that, call again with a larger one.
+struct Pack : Arguments {
+  static constexpr auto kName = "pack";
+  Table<uint8_t> packed = table<uint8_t>("packed", 1);
+  bool gated = integer("gated");  // two parts, gate and up, that alternate in runs of kGateRun
+  std::vector<Table<const Bf16>> parts = remaining_tables<const Bf16>("parts");
+  bool paired =
+      (require(!gated || (parts.size() == 2 && parts[0].count == parts[1].count), "gated", "needs a pair"),
+       true);
+  int inputs = parts[0].width;
+
+  int outputs() const {
+    int count = 0;
+    for (const auto& part : parts) count += part.count;
+    return gated ? gated_outputs(parts[0].count) : count;
+  }
+
+  // Null for padding.
+  const Bf16* row(int output) const {
+    if (gated) {
+      const int index = output / (2 * kGateRun) * kGateRun + output % kGateRun;
+      return index < parts[0].count ? parts[output / kGateRun % 2].row(index) : nullptr;
+    }
+    for (const auto& part : parts) {
+      if (output < part.count) return part.row(output);
+      output -= part.count;
+    }
+    return nullptr;
+  }
+};
+
+struct Embed : Arguments {
+  static constexpr auto kName = "embed";
+  Table<const Row> rows = records<const Row>("rows");
+  Weight embedding = weight("embedding");
+  Table<float> hidden = table<float>("hidden", rows.count, embedding.inputs);
+};
+
+// Each row's RoPE cosines, then its sines.
+struct Rotation : Arguments {
+  static constexpr auto kName = "rotation";
+  Table<const Row> rows = records<const Row>("rows");
+  Table<const float> frequencies = table<const float>("frequencies", 1);
+  Table<float> rotation = table<float>("rotation", rows.count, 2 * frequencies.width);
+};
+
+struct PagedAttention : Arguments {
+  Table<const Row> rows = records<const Row>("rows");
+  Table<const int32_t> blocks = records<const int32_t>("blocks");
+  int kv_heads = integer("kv_heads", 1);
+  int heads = integer("heads", 1, kv_heads);
+  int head_dim = integer("head_dim", 16, 16, 256);
+  int block_size = integer("block_size", 16, 16);
+  Table<Bf16> cache = table<Bf16>("cache", kAny, int64_t(2) * kv_heads * block_size * head_dim);
+  Table<float> qkv = table<float>("qkv", rows.count, int64_t(heads + 2 * kv_heads) * head_dim);
+};
+
+// RMSNorm, the QKV product and RoPE. Keys and values go to the cache; queries stay in `qkv`.
+struct ProjectQkv : PagedAttention {
+  static constexpr auto kName = "project_qkv";
+  Weight projection = weight("projection", qkv.width);
+  Table<const float> hidden = table<const float>("hidden", rows.count, projection.inputs);
+  Table<const float> norm = table<const float>("norm", 1, hidden.width);
+  float epsilon = real("epsilon");
+  bool rotate = integer("rotate");
+  Table<const float> rotation = table<const float>("rotation", rows.count, head_dim);
+};
+
+// Causal grouped-query attention over the cache.
+struct Attend : PagedAttention {
+  static constexpr auto kName = "attend";
+  Table<float> context = table<float>("context", rows.count, heads* head_dim);
+};
+
+// hidden += input x projection
+struct AddProjection : Arguments {
+  static constexpr auto kName = "add_projection";
+  int count = integer("count", 1);
+  Weight projection = weight("projection");
+  Table<const float> input = table<const float>("input", count, projection.inputs);
+  Table<float> hidden = table<float>("hidden", count, projection.outputs);
+};
+
+// hidden += (silu(gate) * up) x down, where gate and up are products of RMSNorm(hidden)
+struct AddGatedMlp : Arguments {
+  static constexpr auto kName = "add_gated_mlp";
+  int count = integer("count", 1);
+  Weight down = weight("down");
+  Weight gate_up = weight("gate_up", gated_outputs(down.inputs), down.outputs);
+  Table<float> hidden = table<float>("hidden", count, down.outputs);
+  Table<const float> norm = table<const float>("norm", 1, hidden.width);
+  float epsilon = real("epsilon");
+};
+
+// RMSNorm and the output head, for the picked rows alone.
+struct Logits : Arguments {
+  static constexpr auto kName = "logits";
+  Table<const Pick> picks = records<const Pick>("picks");
+  Weight head = weight("head");
+  Table<const float> hidden = table<const float>("hidden", kAny, head.inputs);
+  Table<const float> norm = table<const float>("norm", 1, hidden.width);
+  float epsilon = real("epsilon");
+  Table<float> logits = table<float>("logits", picks.count, head.outputs);
+};
+
+struct Sampling : Arguments {
+  Table<const Pick> picks = records<const Pick>("picks");
+  Table<const Markers> markers = table<const Markers>("markers", 1, 1);
+  Table<const TokenText> texts = table<const TokenText>("texts", kAny, 1);
+  Table<Slot> slots = table<Slot>("slots", kAny, 1);
+  Table<int32_t> history = table<int32_t>("history", slots.count);
+  Table<Outcome> outcomes = table<Outcome>("outcomes", picks.count, 1);
+};
+
+// Writes each pick's sample to `outcomes`, and leaves the logits as they are.
+struct Sample : Sampling {
+  static constexpr auto kName = "sample";
+  Table<const float> logits = table<const float>("logits", picks.count, texts.count);
+};
+
+// Advances each slot's thinking state over its samples: forces think_end_id when reasoning_index has run
+// out, keeps need_think_end, labels the tokens, and applies the end-of-text and length stops.
+struct PostProcessNormal : Sampling {
+  static constexpr auto kName = "post_process_normal";
+};
+
+// The raw model's log-probability of each outcome's token, and its `top` likeliest tokens.
+struct Score : Arguments {
+  static constexpr auto kName = "score";
+  Table<const Outcome> outcomes = records<const Outcome>("outcomes");
+  Table<const float> logits = table<const float>("logits", outcomes.count);
+  int top = integer("top", 0, 1, logits.width < kMaxTopLogprobs ? logits.width : kMaxTopLogprobs);
+  Table<Scores> scores = table<Scores>("scores", outcomes.count, 1);
+};
+
+using Op = std::variant<UseThreads, Reserve, Upload, Download, Pack, Embed, Rotation, ProjectQkv, Attend,
+                        AddProjection, AddGatedMlp, Logits, Sample, PostProcessNormal, Score>;
+
+// Defined by the device that this library is built for, along with fd_target_name.
+int64_t run_on_target(int target, const Op& op);
+
+}  // namespace fd

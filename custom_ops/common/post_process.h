@@ -1,0 +1,34 @@
+// The body of post_process_normal, for every device.
+#pragma once
+
+#include "ops.h"
+#include "thinking.h"
+
+namespace fd {
+
+FD_INLINE Reply reply_at(const Sampling& op, const Pick& pick) {
+  return Reply(op.slots[pick.slot], op.markers[0], op.texts.data, op.history.row(pick.slot), pick.length);
+}
+
+// Commits the picks of the slot whose first pick is `first`; for any other pick it does nothing. A later
+// pick counts only if the draft token that it was computed from is the token just committed.
+FD_INLINE void commit_slot(const Sampling& op, int first) {
+  const int slot = op.picks[first].slot;
+  if (first > 0 && op.picks[first - 1].slot == slot) return;
+  Reply reply = reply_at(op, op.picks[first]);
+  bool accepting = true;
+  for (int i = first; i < op.picks.count && op.picks[i].slot == slot; ++i) {
+    Outcome& outcome = op.outcomes[i];
+    if (!accepting) {
+      outcome.label = kRejected;
+      continue;
+    }
+    outcome = reply.advance(outcome.token);
+    int32_t& drafted = op.history.row(slot)[op.picks[i].length];
+    accepting = outcome.finish == kUnfinished && drafted == outcome.token;
+    drafted = outcome.token;
+  }
+  op.slots[slot].state = reply.state();
+}
+
+}  // namespace fd

@@ -1,0 +1,21 @@
+// The one kernel source. Each target file defines a few primitives and includes this inside its namespace,
+// so the files in this folder include nothing from outside it.
+#pragma once
+
+#include "attention.h"
+#include "linear.h"
+#include "memory.h"
+#include "qkv.h"
+#include "sampling.h"
+
+int64_t compute(const Op& op) {
+  return std::visit(
+      [](const auto& kind) -> int64_t {
+        if constexpr (std::is_void_v<decltype(run(kind))>) {
+          return run(kind), 0;
+        } else {
+          return run(kind);
+        }
+      },
+      op);
+}

@@ -1,0 +1,34 @@
+// The ops that are products and little else.
+#pragma once
+
+#include "product.h"
+
+inline void run(const AddProjection& op) {
+  const StagedInputs inputs = stage(op.count, op.input.width, [&](int row) { return op.input.row(row); });
+  multiply(inputs, op.projection, op.hidden, Write::kAdd);
+}
+
+inline void run(const AddGatedMlp& op) {
+  static_assert(kPanelColumns == 2 * kGateRun && kChunkInputs % kGateRun == 0);
+  static Scratch<Input> scratch;
+  const PackedMatrix gate_up(op.gate_up);
+  const StagedInputs gated(scratch, op.count, op.down.inputs);
+  const StagedInputs inputs =
+      stage(op.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm.data, op.epsilon);
+  parallel_for(gate_up.panels, [&](int panel) {
+    const float* gate = multiply_panel(inputs, gate_up, panel);
+    for (int row = 0; row < op.count; ++row, gate += kPanelColumns) {
+      Input* out = gated.at(row, panel * kGateRun);
+      for (int i = 0; i < kGateRun; i += kLanes) {
+        store_inputs(out + i, silu(load_floats(gate + i)) * load_floats(gate + kGateRun + i));
+      }
+    }
+  });
+  multiply(gated, op.down, op.hidden, Write::kAdd);
+}
+
+inline void run(const Logits& op) {
+  const auto picked = [&](int pick) { return op.hidden.row(op.picks[pick].row); };
+  multiply(stage(op.picks.count, op.hidden.width, picked, op.norm.data, op.epsilon), op.head, op.logits,
+           Write::kReplace);
+}

@@ -1,0 +1,60 @@
+// From the hidden state to queries and cached keys and values.
+#pragma once
+
+#include "kv_page.h"
+#include "product.h"
+
+inline void run(const Rotation& op) {
+  for_each_row(op.rows.count, [&](int row) {
+    float* cosines = op.rotation.row(row);
+    for (int i = 0; i < op.frequencies.width; ++i) {
+      const float angle = op.rows[row].position * op.frequencies.data[i];
+      cosines[i] = std::cos(angle);
+      cosines[op.frequencies.width + i] = std::sin(angle);
+    }
+  });
+}
+
+FD_INLINE void rotate_head(float* __restrict head, const float* __restrict rotation, int half) {
+  for (int i = 0; i < half; ++i) {
+    const float first = head[i], second = head[half + i], cosine = rotation[i], sine = rotation[half + i];
+    head[i] = first * cosine - second * sine;
+    head[half + i] = second * cosine + first * sine;
+  }
+}
+
+inline void write_cache(const ProjectQkv& op, int index, int kv_head) {
+  const Row& row = op.rows[index];
+  const int token = row.position % kPageTokens;
+  const float* key = op.qkv.row(index) + (op.heads + kv_head) * op.head_dim;
+  const float* value = key + op.kv_heads * op.head_dim;
+  Bf16* page = page_of(op, row, kv_head, row.position);
+  Bf16* keys = page + 2 * token;
+  Bf16* values = page + (kPageTokens + token / 2 * 2) * op.head_dim + token % 2;
+  // Values are read in pairs of tokens. A missing partner gets weight 0, which would not hide a stale NaN.
+  const bool clear_partner = token % 2 == 0 && !next_row_follows(op.rows, index);
+  for (int first = 0; first < op.head_dim; first += kLanes) {
+    const Words key_bits = to_bf16(load_floats(key + first)),
+                value_bits = to_bf16(load_floats(value + first));
+    FD_UNROLL for (int i = 0; i < kLanes; i += 2) {
+      store(keys + (first + i) * kPageTokens, key_bits[i] | key_bits[i + 1] << 16);
+    }
+    if (clear_partner) {
+      store(values + 2 * first, value_bits);
+    } else {
+      FD_UNROLL for (int i = 0; i < kLanes; ++i) values[2 * (first + i)] = value_bits[i];
+    }
+  }
+}
+
+inline void run(const ProjectQkv& op) {
+  const StagedInputs inputs = stage(
+      op.rows.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm.data, op.epsilon);
+  multiply(inputs, op.projection, op.qkv, Write::kReplace);
+  for_each_row(op.rows.count, [&](int row) {
+    for (int head = 0; op.rotate && head < op.heads + op.kv_heads; ++head) {
+      rotate_head(op.qkv.row(row) + head * op.head_dim, op.rotation.row(row), op.head_dim / 2);
+    }
+    for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) write_cache(op, row, kv_head);
+  });
+}

@@ -1,0 +1,59 @@
+"""The options that the server's flags and `LLM`'s arguments share. Each description is the flag's help."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from fastdeploy_lite.errors import startup_step
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, _help("a Hugging Face model name or a folder")] = DEFAULT_MODEL
+    max_model_len: Annotated[
+        Positive | None, _help("most tokens in a prompt and its reply (the model's limit, if it fits)")
+    ] = None
+    max_num_seqs: Annotated[Positive, _help("most replies being generated at once")] = 64
+    max_num_batched_tokens: Annotated[Positive, _help("most tokens in one step")] = 256
+    block_size: Annotated[int, Meta(ge=16, le=1024, multiple_of=16), _help("tokens in a cache block")] = 16
+    num_gpu_blocks_override: Annotated[
+        Positive | None, _help("cache blocks, on any device (sized from free memory)")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _help("share of the memory left after the weights that the cache may grow to (0.5)"),
+    ] = None
+    enable_prefix_caching: Annotated[bool, _help("reuse the cache of prompts that start alike")] = True
+    cpu_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None, _help("kernel threads (one for each usable core)")
+    ] = None
+    cpu_target: Annotated[
+        Literal["avx512_bf16", "avx2", "portable"] | None, _help("kernel build (the fastest that can run)")
+    ] = None
+    reasoning_parser: Annotated[
+        Literal["qwen3", "deepseek_r1", "ernie-45-vl", "ernie-45-vl-thinking"] | None,
+        _help("the reply format (found from the vocabulary)"),
+    ] = None
+    reasoning_max_tokens: Annotated[
+        Annotated[int, Meta(ge=0)] | None, _help("the default thinking budget, if under 80% of max_tokens")
+    ] = None
+    reasoning_effort_base: Annotated[
+        Positive, _help("what reasoning_effort is a share of when a request has no max_tokens")
+    ] = 8192
+    chat_template: Annotated[str | None, _help("a Jinja file, or a template's text (the model's own)")] = None
+    default_stop: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...], _help("stop strings for requests that give none")
+    ] = ()
+
+    @classmethod
+    def checked(cls, **options: Any) -> "Config":
+        with startup_step("Invalid option"):
+            return msgspec.convert(options, cls)

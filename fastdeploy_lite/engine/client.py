@@ -1,0 +1,106 @@
+"""The HTTP process's handle on the engine process."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import zmq.asyncio
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.errors import RequestError, StartupError
+from fastdeploy_lite.inter_communicator import messages
+from fastdeploy_lite.inter_communicator.sockets import new_address, open_pair
+from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput, Vocabulary
+
+LEAST_PATIENCE_SECONDS = 10
+
+Inbox = asyncio.Queue[TokenOutput | RequestError]
+
+
+class EngineClient:
+    def __init__(self) -> None:
+        self._socket = open_pair(zmq.asyncio.Context())
+        address = new_address()
+        self._socket.bind(address)
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "fastdeploy_lite.engine.process", address], stdin=subprocess.PIPE
+        )
+        self._inboxes: dict[int, Inbox] = {}
+        self._heard_at = time.monotonic()
+        self._patience: float = LEAST_PATIENCE_SECONDS
+
+    @property
+    def healthy(self) -> bool:
+        return self._process.returncode is None and time.monotonic() - self._heard_at < self._patience
+
+    async def start(self, config: Config, folder: Path, vocabulary: Vocabulary) -> EngineLimits:
+        self._exited = asyncio.create_task(asyncio.to_thread(self._process.wait))
+        self._send(messages.Start(config, os.fsencode(folder), vocabulary))
+        reply = asyncio.ensure_future(self._socket.recv())
+        await asyncio.wait([reply, self._exited], return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():
+            raise StartupError(f"The engine {self._fate()} while loading the model.")
+        message = messages.from_engine.decode(reply.result())
+        if isinstance(message, messages.Failed):
+            raise StartupError(message.reason)
+        assert isinstance(message, messages.Ready)
+        self._heard_at = time.monotonic()
+        self._patience = max(self._patience, 2 * message.limits.slowest_step_seconds)
+        return message.limits
+
+    async def run(self, on_stats: Callable[[EngineStats], None]) -> str:
+        """Delivers outputs until the engine exits; then fails the open requests and says what happened."""
+        delivery = asyncio.create_task(self._deliver(on_stats))
+        try:
+            await asyncio.shield(self._exited)
+        finally:
+            delivery.cancel()
+        for inbox in set(self._inboxes.values()):
+            inbox.put_nowait(self._death())
+        return str(self._death())
+
+    def submit(self, requests: list[Request]) -> Inbox:
+        """The caller must `release` every request, finished or not."""
+        if self._process.returncode is not None:
+            raise self._death()
+        inbox = Inbox()
+        self._inboxes.update((request.id, inbox) for request in requests)
+        self._send(messages.Add(requests))
+        return inbox
+
+    def release(self, request_ids: Iterable[int]) -> None:
+        if unfinished := [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]:
+            self._send(messages.Abort(unfinished))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._socket.close(linger=0)
+
+    async def _deliver(self, on_stats: Callable[[EngineStats], None]) -> None:
+        while True:
+            step = messages.from_engine.decode(await self._socket.recv())
+            assert isinstance(step, messages.Stepped)
+            self._heard_at = time.monotonic()
+            on_stats(step.stats)
+            for output in step.outputs:
+                if inbox := self._inboxes.get(output.request_id):
+                    inbox.put_nowait(output)
+                    if output.finish:
+                        del self._inboxes[output.request_id]
+
+    def _send(self, message: messages.ToEngine) -> None:
+        self._socket.send(messages.encode(message))
+
+    def _fate(self) -> str:
+        code = self._process.returncode
+        if code == -9:
+            return "was killed, perhaps for lack of memory,"
+        return f"exited with status {code}"
+
+    def _death(self) -> RequestError:
+        return RequestError(f"The engine {self._fate()} and the server is stopping.", status=500)

@@ -1,0 +1,55 @@
+"""The step loop's body, the same in the server's engine process and under `LLM`."""
+
+import logging
+import time
+from pathlib import Path
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
+from fastdeploy_lite.request import EngineLimits, Request, TokenOutput, Vocabulary
+from fastdeploy_lite.worker.cpu_model_runner import CPUModelRunner
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
+        self._config = config
+        self._runner = runner = CPUModelRunner(config, folder, vocabulary)
+        self.reset()
+        # No step can take longer than its tokens would one at a time.
+        self.limits = EngineLimits(runner.max_model_len, self._warm_up() * config.max_num_batched_tokens)
+        logger.info(
+            "The cache holds up to %s tokens; max_model_len is %s",
+            f"{runner.num_blocks * config.block_size:,}",
+            f"{runner.max_model_len:,}",
+        )
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.resource_manager.running or self.resource_manager.waiting)
+
+    def reset(self) -> None:
+        """Forgets every request and prefix: an interrupted step leaves blocks published but unwritten."""
+        self.resource_manager = ResourceManagerV1(self._config, self._runner.num_blocks)
+
+    def add(self, request: Request) -> None:
+        self.resource_manager.add(request)
+
+    def abort(self, request_id: int) -> None:
+        self.resource_manager.remove(request_id)
+
+    def step(self) -> list[TokenOutput]:
+        chunks = self.resource_manager.schedule()
+        if not chunks:
+            return []
+        self._runner.forward(chunks)
+        outputs = self._runner.sample(chunks)
+        self.resource_manager.commit(outputs)
+        return outputs
+
+    def _warm_up(self) -> float:
+        started = time.perf_counter()
+        self.add(Request(id=-1, prompt=[0], max_tokens=1))
+        self.step()
+        return time.perf_counter() - started

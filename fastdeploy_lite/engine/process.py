@@ -1,0 +1,71 @@
+"""The engine process: `python -m fastdeploy_lite.engine.process ADDRESS`, started by `EngineClient`."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import zmq
+
+from fastdeploy_lite.errors import StartupError, startup_step
+from fastdeploy_lite.inter_communicator import messages
+from fastdeploy_lite.inter_communicator.sockets import open_pair
+from fastdeploy_lite.metrics.logs import log_to_stderr
+
+HEARTBEAT_MILLISECONDS = 1000
+
+
+def exit_with_parent() -> None:
+    """The parent holds our standard input open, so it closes however the parent ends, even on SIGKILL."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def serve(socket: zmq.Socket[bytes]) -> None:
+    # Paddle takes a second to import, which overlaps the parent's loading of the tokenizer.
+    from fastdeploy_lite.engine.engine import Engine
+
+    # A signal to the whole group must let the parent drain. Paddle's import installs its own handlers.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+    start = messages.to_engine.decode(socket.recv())
+    assert isinstance(start, messages.Start)
+    with startup_step("The engine could not start"):
+        engine = Engine(start.config, Path(os.fsdecode(start.folder)), start.vocabulary)
+    socket.send(messages.encode(messages.Ready(engine.limits)))
+    gc.freeze()
+
+    while True:
+        patience = 0 if engine.busy else HEARTBEAT_MILLISECONDS
+        while socket.poll(patience):
+            patience = 0
+            match messages.to_engine.decode(socket.recv()):
+                case messages.Add(requests):
+                    for request in requests:
+                        engine.add(request)
+                case messages.Abort(request_ids):
+                    for request_id in request_ids:
+                        engine.abort(request_id)
+        outputs = engine.step()
+        socket.send(messages.encode(messages.Stepped(outputs, engine.resource_manager.stats())))
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    watcher = threading.Thread(target=exit_with_parent, daemon=True)
+    watcher.start()
+    log_to_stderr()
+    socket = open_pair(zmq.Context())
+    socket.connect(sys.argv[1])
+    try:
+        serve(socket)
+    except StartupError as error:
+        socket.send(messages.encode(messages.Failed(str(error))))
+        watcher.join()
+
+
+if __name__ == "__main__":
+    main()

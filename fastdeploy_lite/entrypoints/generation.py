@@ -1,0 +1,38 @@
+"""Runs one API call's requests on the engine process, whatever dialect the call came in."""
+
+from collections.abc import AsyncGenerator
+
+from fastdeploy_lite.engine.client import EngineClient
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.metrics.metrics import Metrics, ReplyMeter
+from fastdeploy_lite.output.choice import Delta
+from fastdeploy_lite.output.reply import Reply
+
+# After a slow reader has held us up, its backlog is written in pieces, so that others get their turn.
+MAX_DELTAS_AT_ONCE = 256
+
+
+async def generate(
+    engine: EngineClient, metrics: Metrics, reply: Reply, arrived: float
+) -> AsyncGenerator[list[Delta], None]:
+    """Yields the deltas that have come in since the last yield. Closing it frees the engine's resources."""
+    meters = {request.id: ReplyMeter(metrics, arrived, len(request.prompt)) for request in reply.requests}
+    inbox = engine.submit(reply.requests)
+    try:
+        while meters:
+            deltas: list[Delta] = []
+            while meters and len(deltas) < MAX_DELTAS_AT_ONCE and not (deltas and inbox.empty()):
+                output = await inbox.get()
+                if isinstance(output, RequestError):
+                    raise output
+                writer = reply.writers[output.request_id]
+                if writer.finished:
+                    continue
+                deltas.append(writer.write(output))
+                meters[output.request_id].observe(output, finished=writer.finished)
+                if writer.finished:
+                    del meters[output.request_id]
+                    engine.release([output.request_id])
+            yield deltas
+    finally:
+        engine.release(reply.writers)

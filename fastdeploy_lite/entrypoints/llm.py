@@ -1,0 +1,135 @@
+"""Offline generation: the server's engine, in this process."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Any
+
+from tqdm import tqdm
+
+from fastdeploy_lite.config import DEFAULT_MODEL, Config
+from fastdeploy_lite.engine.engine import Engine
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.input.conversation import Conversation
+from fastdeploy_lite.input.processor import InputProcessor
+from fastdeploy_lite.input.served_model import ServedModel
+from fastdeploy_lite.job import Job
+from fastdeploy_lite.output.choice import Delta
+from fastdeploy_lite.output.reply import Reply, Usage
+from fastdeploy_lite.request import Scores
+from fastdeploy_lite.sampling_params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True, slots=True)
+class CompletionOutput:
+    text: str
+    reasoning_content: str | None
+    token_ids: list[int]
+    logprobs: list[Scores]
+    finish_reason: str | None
+    reasoning_end_reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Scores]
+    choices: list[CompletionOutput]
+    usage: Usage
+
+    @property
+    def outputs(self) -> CompletionOutput:
+        """The first choice, which is the only one unless `n` is set."""
+        return self.choices[0]
+
+
+class LLM:
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        """`options` are the server's engine flags, such as `max_model_len=4096`."""
+        config = Config.checked(model=fspath(model), **options)
+        self._model = ServedModel(config)
+        self._engine = Engine(config, self._model.folder, self._model.vocabulary)
+        self._processor = InputProcessor(self._model, config, self._engine.limits.max_model_len)
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continues one prompt or many, each as text or token ids."""
+        many: Any = (
+            [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
+        )
+        jobs = [
+            self._processor.completion(prompt if isinstance(prompt, str) else list(map(int, prompt)), params)
+            for prompt, params in _paired(many, sampling_params)
+        ]
+        return self._run(jobs, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation or many. `options` are a chat request's, such as `enable_thinking`."""
+        if unknown := options.keys() - Conversation.model_fields.keys():
+            raise TypeError(f"chat() got an unexpected keyword argument {min(unknown)!r}")
+        many = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        jobs = [
+            self._processor.chat(Conversation.model_validate({"messages": turns, **options}), params)
+            for turns, params in _paired(many, sampling_params)
+        ]
+        return self._run(jobs, use_tqdm)
+
+    def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
+        reply = Reply(jobs, self._model.tokenizer.shown_bytes)
+        deltas = []
+        with self._lock, tqdm(desc="Replies", total=len(reply.requests), disable=not use_tqdm) as bar:
+            try:
+                for request in reply.requests:
+                    self._engine.add(request)
+                while self._engine.busy:
+                    for output in self._engine.step():
+                        writer = reply.writers[output.request_id]
+                        if not writer.finished:
+                            deltas.append(writer.write(output))
+                            bar.update(writer.finished)
+                        if writer.finished:
+                            self._engine.abort(output.request_id)
+            except BaseException:
+                self._engine.reset()
+                raise
+        choices = iter(reply.whole_choices(deltas))
+        return [_result(job, [next(choices) for _ in job.requests], reply.usage([job])) for job in jobs]
+
+
+def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
+    if params is None or isinstance(params, SamplingParams):
+        params = [params or SamplingParams()] * len(items)
+    if len(params) != len(items):
+        raise RequestError(f"There are {len(items)} prompts but {len(params)} sampling_params.")
+    return list(zip(items, params, strict=True))
+
+
+def _result(job: Job, choices: list[Delta], usage: Usage) -> RequestOutput:
+    outputs = [
+        CompletionOutput(
+            choice.content,
+            choice.reasoning,
+            choice.token_ids,
+            choice.scores,
+            choice.finish_reason,
+            choice.reasoning_end_reason,
+        )
+        for choice in choices
+    ]
+    return RequestOutput(job.prompt, choices[0].prompt.scores if choices[0].prompt else [], outputs, usage)

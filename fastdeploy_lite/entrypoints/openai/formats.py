@@ -1,0 +1,147 @@
+"""Replies in OpenAI's shapes. One class writes both a route's whole reply and its stream."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from fastdeploy_lite.entrypoints.openai.protocol import GenerationRequest
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.input.tokenizer import Tokenizer
+from fastdeploy_lite.output.choice import Delta
+from fastdeploy_lite.output.reply import Reply
+from fastdeploy_lite.request import Scores
+
+Json = dict[str, Any]
+
+ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+def error_body(error: RequestError) -> Json:
+    kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+class ReplyFormat(ABC):
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, request: GenerationRequest, reply: Reply, model_name: str, tokenizer: Tokenizer
+    ) -> None:
+        self.request = request
+        self.reply = reply
+        self._tokenizer = tokenizer
+        self._head = {
+            "id": self.ID_PREFIX + uuid.uuid4().hex,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._chunk_head: Json = {**self._head, "object": self.CHUNK_OBJECT}
+        if request.stream_options.include_usage:
+            self._chunk_head["usage"] = None
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        choices = [self._choice(delta, whole=True) for delta in self.reply.whole_choices(deltas)]
+        return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, delta: Delta) -> Json:
+        return {**self._chunk_head, "choices": [self._choice(delta, whole=False)]}
+
+    def usage_chunk(self) -> Json:
+        return {**self._chunk_head, "choices": [], "usage": self._usage()}
+
+    @abstractmethod
+    def _body(self, delta: Delta, extras: Json, *, whole: bool) -> Json:
+        """The choice's text and log-probabilities, with `extras` beside the text."""
+
+    def _choice(self, delta: Delta, *, whole: bool) -> Json:
+        extras: Json = {}
+        if whole or delta.reasoning is not None:
+            extras["reasoning_content"] = extras["reasoning"] = delta.reasoning
+        if self.request.return_token_ids:
+            extras["completion_token_ids"] = delta.token_ids
+            if delta.prompt:
+                extras["prompt_token_ids"] = self.reply.job_of_choice[delta.index].prompt
+        choice = {"index": delta.index, **self._body(delta, extras, whole=whole)}
+        choice["finish_reason"] = delta.finish_reason
+        if whole or delta.reasoning_end_reason:
+            choice["reasoning_end_reason"] = delta.reasoning_end_reason
+        return choice
+
+    def _usage(self) -> Json:
+        usage = self.reply.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+    def _token_text(self, token: int) -> str:
+        return self._tokenizer.token_bytes[token].decode(errors="backslashreplace")
+
+
+class ChatFormat(ReplyFormat):
+    ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def _body(self, delta: Delta, extras: Json, *, whole: bool) -> Json:
+        if delta.prompt:
+            extras["role"] = "assistant"
+        if delta.prompt or delta.content:
+            extras["content"] = delta.content
+        entries = [self._logprob(*pair) for pair in zip(delta.token_ids, delta.scores, strict=False)]
+        return {
+            "message" if whole else "delta": extras,
+            "logprobs": {"content": entries} if entries else None,
+        }
+
+    def _logprob(self, token: int, scores: Scores) -> Json:
+        top = [self._entry(*pair) for pair in zip(scores.top_ids, scores.top_logprobs, strict=True)]
+        return {**self._entry(token, scores.logprob), "top_logprobs": top}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        text = self._tokenizer.token_bytes[token]
+        return {"token": self._token_text(token), "logprob": logprob, "bytes": list(text)}
+
+
+class CompletionFormat(ReplyFormat):
+    ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, *common: Any, echoes: Sequence[str]) -> None:
+        """`echoes` has each prompt's text, or is empty."""
+        super().__init__(*common)
+        self._echoes = echoes
+        self._offsets = [0] * len(self.reply.requests)
+
+    def _body(self, delta: Delta, extras: Json, *, whole: bool) -> Json:
+        job = self.reply.job_of_choice[delta.index]
+        text, tokens = delta.content, delta.token_ids
+        scores: Sequence[Scores | None] = delta.scores
+        if delta.prompt and self._echoes:
+            text = self._echoes[delta.index // self.request.n] + text
+            tokens, scores = job.prompt + tokens, [None, *delta.prompt.scores, *scores]
+        logprobs = None if job.params.logprobs is None else self._logprobs(delta.index, tokens, scores)
+        return {"text": text, **extras, "logprobs": logprobs}
+
+    def _logprobs(self, index: int, tokens: list[int], scores: Sequence[Scores | None]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes[token])
+        return {
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": [each and each.logprob for each in scores],
+            "top_logprobs": [
+                each and self._top(token, each) for token, each in zip(tokens, scores, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: int, scores: Scores) -> dict[str, float]:
+        """As in OpenAI's API, the chosen token is listed even if it is not among the likeliest."""
+        pairs = zip([*scores.top_ids, token], [*scores.top_logprobs, scores.logprob], strict=True)
+        return {self._token_text(other): logprob for other, logprob in pairs}

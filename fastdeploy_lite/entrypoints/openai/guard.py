@@ -1,0 +1,72 @@
+"""What is checked before a request reaches a route: the key, the port, the body's size and the load."""
+
+import secrets
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fastdeploy_lite.entrypoints.openai.responses import error_response
+from fastdeploy_lite.errors import RequestError
+
+MAX_BODY_BYTES = 16 * 2**20
+OPEN_PATHS = ("/health", "/ping")
+
+
+def _too_large() -> RequestError:
+    return RequestError(f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.", status=413)
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, api_keys: Sequence[str], max_concurrency: int, metrics_port: int | None
+    ) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in api_keys]
+        self._max_concurrency = max_concurrency
+        self._metrics_port = metrics_port
+        self._in_flight = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        if refusal := self._refusal(scope):
+            return await error_response(refusal)(scope, receive, send)
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise _too_large()
+            return message
+
+        is_work = scope["method"] == "POST"
+        self._in_flight += is_work
+        try:
+            return await self._app(scope, receive_within_limit, send)
+        finally:
+            self._in_flight -= is_work
+
+    def _refusal(self, scope: Scope) -> RequestError | None:
+        headers = Headers(scope=scope)
+        if self._keys and not self._is_authorized(headers):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            return RequestError(message, status=401, code="invalid_api_key")
+        if scope["server"][1] == self._metrics_port and scope["path"] != "/metrics":
+            return RequestError("This port serves only /metrics.", status=404)
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return _too_large()
+        if scope["method"] == "POST" and self._in_flight >= self._max_concurrency:
+            message = (
+                f"{self._max_concurrency} requests are open, which is --max-concurrency. Try again later."
+            )
+            return RequestError(message, status=429, code="rate_limit_exceeded")
+        return None
+
+    def _is_authorized(self, headers: Headers) -> bool:
+        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+        return scheme.lower() == b"bearer" and any(
+            secrets.compare_digest(given.strip(), key) for key in self._keys
+        )

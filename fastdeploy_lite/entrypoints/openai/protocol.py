@@ -1,0 +1,167 @@
+"""The request bodies of the OpenAI-compatible API."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import from_json
+
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.input.conversation import Conversation
+from fastdeploy_lite.sampling_params import (
+    Budget,
+    Count,
+    Effort,
+    Fields,
+    GenerationFields,
+    SamplingParams,
+    TokenId,
+    TopCount,
+)
+
+MAX_REPLIES = 1024
+
+# Other servers' names for the thinking budget.
+BUDGET_SPELLINGS = (
+    "reasoning_max_tokens",
+    "thinking_token_budget",
+    "thinking_budget",
+    "thinking.budget_tokens",
+    "reasoning.max_tokens",
+    "chat_template_kwargs.thinking_budget",
+    "custom_params.thinking_budget",
+)
+EFFORT_SPELLINGS = ("reasoning_effort", "reasoning.effort")
+# Unknown fields are ignored. These would change the reply, so ignoring them would give a wrong one.
+NOT_IMPLEMENTED = (
+    "tools",
+    "functions",
+    "response_format",
+    "structured_outputs",
+    "structural_tag",
+    "guided_json",
+    "guided_json_object",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "reasoning_min_tokens",
+    "reasoning_max_seconds",
+    "reasoning_wrap_up",
+    "response_max_tokens",
+    "suffix",
+)
+
+_BUDGET: TypeAdapter[int] = TypeAdapter(Budget)
+_EFFORT: TypeAdapter[str] = TypeAdapter(Effort)
+
+
+class ModelRequest(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    model: str = "default"
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class GenerationRequest(ModelRequest, GenerationFields):
+    DEFAULT_MAX_TOKENS: ClassVar[int | None] = None
+
+    max_completion_tokens: Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    def sampling_params(self, **scoring: int | None) -> SamplingParams:
+        if self._lookup("chat_template"):
+            raise RequestError("A request may not bring a template. Use --chat-template.", "chat_template")
+        for name in NOT_IMPLEMENTED:
+            if (value := self._lookup(name)) and value != {"type": "text"}:
+                raise RequestError(f"{name} is not implemented by this server. Leave it out.", name)
+        fields = {name: getattr(self, name) for name in GenerationFields.model_fields}
+        limits = (self.max_completion_tokens, self.max_tokens, self.DEFAULT_MAX_TOKENS)
+        fields["max_tokens"] = next((limit for limit in limits if limit is not None), None)
+        fields["reasoning_max_tokens"] = self._one_of(BUDGET_SPELLINGS, _BUDGET)
+        fields["reasoning_effort"] = self._one_of(EFFORT_SPELLINGS, _EFFORT)
+        if self._lookup("thinking.type") == "disabled" or self._lookup("reasoning.enabled") is False:
+            fields["reasoning_max_tokens"] = 0
+        return SamplingParams(**fields, **scoring)
+
+    def _lookup(self, path: str) -> Any:
+        name, _, inner = path.partition(".")
+        value = getattr(self, name, None)
+        if inner:
+            return value.get(inner) if isinstance(value, dict) else None
+        return value
+
+    def _one_of(self, spellings: tuple[str, ...], kind: TypeAdapter[Any]) -> Any:
+        found = {}
+        for path in spellings:
+            if (value := self._lookup(path)) is not None:
+                try:
+                    found[kind.validate_python(value)] = path
+                except ValidationError as error:
+                    raise _as_request_error(error, path) from None
+        if len(found) > 1:
+            raise RequestError(f"{' and '.join(found.values())} disagree. Send only one.", spellings[0])
+        return next(iter(found), None)
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+
+def _as_prompt_list(prompt: Any) -> Any:
+    one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
+    return [prompt] if one else prompt
+
+
+class CompletionRequest(GenerationRequest):
+    DEFAULT_MAX_TOKENS = 16
+
+    prompt: Annotated[
+        list[str | Annotated[list[TokenId], Field(fail_fast=True)]],
+        Field(min_length=1, max_length=MAX_REPLIES),
+        BeforeValidator(_as_prompt_list),
+    ]
+    echo: bool = False
+    logprobs: TopCount | None = None
+    enable_thinking: bool | None = None
+
+
+class TokenizeRequest(ModelRequest):
+    """Has either a `prompt`, or the fields of a chat request."""
+
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[TokenId] = Field(fail_fast=True)
+
+
+Body = TypeVar("Body", bound=ModelRequest)
+
+
+def parse(kind: type[Body], body: bytes) -> Body:
+    try:
+        fields = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The body must be a JSON object.")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _as_request_error(error) from None
+
+
+def _as_request_error(error: ValidationError, path: str = "") -> RequestError:
+    # Of the branches of a union, the one that got furthest is the one that the client meant.
+    errors = error.errors(include_input=False, include_url=False)
+    worst = max(
+        (each for each in errors if each["loc"][:2] == errors[0]["loc"][:2]), key=lambda e: len(e["loc"])
+    )
+    param = path or ".".join(str(part)[:64] for part in worst["loc"] if "[" not in str(part))
+    return RequestError(f"{param}: {worst['msg'].removeprefix('Value error, ')}.", param)

@@ -1,0 +1,139 @@
+"""Turns a conversation or a prompt into engine requests. Every check on a request happens here or earlier."""
+
+import itertools
+import secrets
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.input.conversation import Conversation
+from fastdeploy_lite.input.served_model import MODEL_DEFAULTS, ServedModel
+from fastdeploy_lite.input.tokenizer import prompt_too_long
+from fastdeploy_lite.job import Job
+from fastdeploy_lite.reasoning.budget import thinking_budget, thinking_switch
+from fastdeploy_lite.reasoning.markers import Start, start_after
+from fastdeploy_lite.request import MAX_BAD_WORD_TOKENS, Phase, Request, Sampling
+from fastdeploy_lite.sampling_params import SamplingParams
+
+PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
+
+
+class InputProcessor:
+    def __init__(self, model: ServedModel, config: Config, max_model_len: int) -> None:
+        self._model = model
+        self._tokenizer = model.tokenizer
+        self._markers = model.vocabulary.markers
+        self._config = config
+        self.max_model_len = max_model_len
+        self._request_ids = itertools.count()
+
+    def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
+        switch = self._thinking_switch(conversation, params)
+        text, start = self._model.template.render(conversation, switch)
+        prompt = self._tokenizer.encode(text, limit=self.max_model_len)
+        return self._job(prompt, start, params, may_think=switch is not False)
+
+    def completion(
+        self, prompt: str | list[int], params: SamplingParams, *, enable_thinking: bool | None = None
+    ) -> Job:
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=True, limit=self.max_model_len)
+        self._check_prompt(prompt)
+        start = start_after(self._last_turn(prompt), unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED)
+        return self._job(prompt, start, params, may_think=enable_thinking is not False)
+
+    def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
+        text, _ = self._model.template.render(conversation, self._thinking_switch(conversation, params))
+        return self._tokenizer.encode(text)
+
+    def _thinking_switch(self, conversation: Conversation, params: SamplingParams) -> bool | None:
+        if not self._markers:
+            return None
+        asked = conversation.chat_template_kwargs.get("enable_thinking")
+        if asked is None:
+            asked = conversation.enable_thinking
+        elif not isinstance(asked, bool):
+            raise RequestError(
+                "enable_thinking must be true or false.", "chat_template_kwargs.enable_thinking"
+            )
+        elif conversation.enable_thinking not in (None, asked):
+            raise RequestError(
+                "enable_thinking is given twice, and differently. Send one.", "enable_thinking"
+            )
+        return thinking_switch(params, asked, self._config)
+
+    def _last_turn(self, prompt: list[int]) -> str:
+        """The text after the last special token that is not a thinking marker."""
+        if not self._markers:
+            return ""
+        boundaries = self._tokenizer.special_ids - {self._markers.think_start_id, self._markers.think_end_id}
+        turn = list(itertools.takewhile(lambda token: token not in boundaries, reversed(prompt)))
+        return self._tokenizer.decode(turn[::-1])
+
+    def _check_prompt(self, prompt: list[int]) -> None:
+        if not prompt:
+            raise RequestError("The prompt is empty. Send at least one token.", "prompt")
+        if len(prompt) >= self.max_model_len:
+            raise prompt_too_long(f"{len(prompt):,}", self.max_model_len)
+        self._tokenizer.check_ids(prompt, "prompt")
+
+    def _job(self, prompt: list[int], start: Start, params: SamplingParams, *, may_think: bool) -> Job:
+        self._check_prompt(prompt)
+        if params.max_tokens == 0 and params.prompt_logprobs is None:
+            raise RequestError(
+                "max_tokens must be at least 1, unless the prompt is to be scored.", "max_tokens"
+            )
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            raise RequestError("min_tokens is more than max_tokens. Lower it.", "min_tokens")
+        left = self.max_model_len - len(prompt)
+        # A prompt's scores come with its first token, so one is generated even when none is shown.
+        max_tokens = left if params.max_tokens is None else min(max(params.max_tokens, 1), left)
+
+        budget = 0
+        if not self._markers:
+            start = Start(Phase.ANSWERING)
+        elif may_think:
+            budget = thinking_budget(params, max_tokens, start.phase, self._markers, self._config)
+        sampling = self._sampling(params, max_tokens)
+        requests = [
+            Request(
+                id=next(self._request_ids),
+                prompt=prompt,
+                max_tokens=max_tokens,
+                sampling=sampling,
+                choice=choice,
+                phase=start.phase,
+                thinking_budget=budget,
+                logprobs=params.logprobs,
+                prompt_logprobs=params.prompt_logprobs,
+            )
+            for choice in range(params.n)
+        ]
+        stop = [text for text in params.stop or self._config.default_stop if text]
+        return Job(requests, params, stop, start.follows_marker)
+
+    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
+        self._tokenizer.check_ids(list(params.logit_bias), "logit_bias")
+        self._tokenizer.check_ids(params.stop_token_ids, "stop_token_ids")
+        fields = self._model.sampling_defaults | params.model_dump(
+            include=MODEL_DEFAULTS | PASSED_THROUGH, exclude_none=True
+        )
+        if not 0 < fields.get("top_k", 0) < len(self._tokenizer.token_bytes):
+            fields["top_k"] = 0
+        return Sampling(
+            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            bad_words=self._bad_words(params.bad_words),
+            min_tokens=min(params.min_tokens, max_tokens),
+            **fields,
+        )
+
+    def _bad_words(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line."""
+        forms = {
+            form for word in words if word.strip() for form in (word, word.lstrip(), f" {word.lstrip()}")
+        }
+        encoded = [ids for form in sorted(forms) if (ids := self._tokenizer.encode(form))]
+        if sum(len(ids) + 1 for ids in encoded) > MAX_BAD_WORD_TOKENS:
+            raise RequestError(
+                f"bad_words comes to over {MAX_BAD_WORD_TOKENS:,} tokens. Send fewer.", "bad_words"
+            )
+        return encoded

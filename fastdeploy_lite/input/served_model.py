@@ -1,0 +1,41 @@
+"""Everything about a model but its weights: what the front needs, and what it tells the engine."""
+
+from typing import Any
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.errors import StartupError, startup_step
+from fastdeploy_lite.input.chat_template import ChatTemplate
+from fastdeploy_lite.input.tokenizer import Tokenizer
+from fastdeploy_lite.model_executor.hub import locate_model
+from fastdeploy_lite.model_executor.models.families import read_json, read_model_config
+from fastdeploy_lite.reasoning.markers import probe_markers
+from fastdeploy_lite.request import MAX_MARKER_TOKENS, Vocabulary
+from fastdeploy_lite.sampling_params import SamplingParams
+
+MODEL_DEFAULTS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
+
+
+class ServedModel:
+    def __init__(self, config: Config) -> None:
+        self.folder = locate_model(config.model)
+        self.tokenizer = Tokenizer(self.folder, read_model_config(self.folder).vocab_size)
+        self.template = ChatTemplate(self.tokenizer, config.chat_template)
+
+        path = self.folder / "generation_config.json"
+        generation = read_json(path if path.exists() else self.folder / "config.json")
+        with startup_step(f"{path} is not usable"):
+            defaults = SamplingParams(**{name: generation.get(name) for name in MODEL_DEFAULTS})
+            eos_ids = self._eos_ids(generation.get("eos_token_id", []))
+        self.sampling_defaults: dict[str, Any] = defaults.model_dump(
+            include=MODEL_DEFAULTS, exclude_none=True
+        )
+        markers = probe_markers(self.tokenizer.token_id, config.reasoning_parser)
+        self.vocabulary = Vocabulary(self.tokenizer.shown_bytes, eos_ids, markers)
+
+    def _eos_ids(self, configured: int | list[int]) -> tuple[int, ...]:
+        listed = [configured] if isinstance(configured, int) else configured
+        ids = sorted({*listed, self.tokenizer.pretrained.eos_token_id} - {None})
+        self.tokenizer.check_ids(ids, "eos_token_id")
+        if len(ids) > MAX_MARKER_TOKENS:
+            raise StartupError(f"The model has {len(ids)} end-of-text ids; the limit is {MAX_MARKER_TOKENS}.")
+        return tuple(ids)

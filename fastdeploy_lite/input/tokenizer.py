@@ -1,0 +1,123 @@
+"""Text to token ids, and each token's bytes."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, normalizers
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from fastdeploy_lite.errors import RequestError, StartupError, startup_step
+
+# Control tokens that tokenizers often do not mark as special.
+MARKER = re.compile(r"</?(think|tool_call|tool_response|response|image)>|<\W?[|\uff5c].*>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Generous for real text, so only a prompt far past the limit is tokenized in part.
+CHARACTERS_PER_TOKEN = 8
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        with startup_step(f"Cannot load the tokenizer in {folder}"):
+            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added: dict[int, AddedToken] = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(index for index, token in self._added.items() if token.special)
+        self._control = {
+            token.content
+            for token in self._added.values()
+            if token.special or MARKER.fullmatch(token.content)
+        }
+        self._control_start = re.compile(
+            "(?={})(?s:.)".format("|".join(map(re.escape, sorted(self._control))) or "(?!)")
+        )
+        # Letters and digits survive a template's tojson and string filters; no client can guess these.
+        self._wedge = secrets.token_hex(16)
+        self.token_bytes = self._read_token_bytes(vocab_size)
+        self.shown_bytes = [b"" if i in self.special_ids else text for i, text in enumerate(self.token_bytes)]
+
+    def token_id(self, text: str) -> int | None:
+        index: int | None = self._backend.token_to_id(text)
+        return index
+
+    def protect(self, value: Any) -> Any:
+        """Drives a wedge into each control token in the strings of `value`, so `encode` reads it as text."""
+        if isinstance(value, str):
+            return self._control_start.sub(rf"\g<0>{self._wedge}", value)
+        if isinstance(value, dict):
+            return {self.protect(name): self.protect(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.protect(item) for item in value]
+        return value
+
+    def encode(self, text: str, *, add_special_tokens: bool = False, limit: int | None = None) -> list[int]:
+        """Text that is plainly over `limit` tokens is refused without being tokenized whole."""
+        backend = self._unwedging_backend if self._wedge in text else self._backend
+        size = len(text) if limit is None else CHARACTERS_PER_TOKEN * limit
+        while True:
+            # The batch form lets other threads run.
+            ids: list[int] = backend.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
+            if limit is None or size >= len(text):
+                return ids
+            if len(ids) > 1.25 * limit + len(self._wedge):
+                raise prompt_too_long(f"over {limit:,}", limit)
+            size *= 2
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < len(self.token_bytes):
+            raise RequestError(f"{param} has a token id outside 0 to {len(self.token_bytes) - 1}.", param)
+
+    @cached_property
+    def _unwedging_backend(self) -> tokenizers.Tokenizer:
+        """Finds control tokens first and then drops the wedges, so the text around them splits as usual."""
+        source = self._backend
+        backend = tokenizers.Tokenizer(source.model)
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace(self._wedge, ""), *filter(None, [source.normalizer])]
+        )
+        backend.pre_tokenizer = source.pre_tokenizer
+        for _, token in sorted(self._added.items()):
+            flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+            normalized = token.normalized and token.content not in self._control
+            backend.add_tokens([AddedToken(token.content, normalized=normalized, **flags)])
+        return backend
+
+    def _read_token_bytes(self, vocab_size: int) -> list[bytes]:
+        """As many as there are logits, which may be more than there are tokens."""
+        if (tokens := self._backend.get_vocab_size()) > vocab_size:
+            raise StartupError(f"The tokenizer has {tokens:,} tokens, but the model has only {vocab_size:,}.")
+        byte_level = "ByteLevel" in repr(self._backend.decoder)
+        to_latin1 = {ord(character): byte for byte, character in bytes_to_unicode().items()}
+
+        def read(index: int) -> bytes:
+            piece: str = self._backend.id_to_token(index) or ""
+            if index in self._added:
+                return piece.encode()
+            if byte_level:
+                return piece.translate(to_latin1).encode("latin-1", "ignore")
+            byte = BYTE_TOKEN.fullmatch(piece)
+            return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
+
+        return [read(index) for index in range(vocab_size)]
+
+
+def prompt_too_long(size: str, limit: int) -> RequestError:
+    return RequestError(
+        f"The prompt has {size} tokens, but it and the reply must fit in {limit:,}. "
+        "Shorten it, or restart with a larger --max-model-len.",
+        "prompt",
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,48 @@
+"""The typed messages between the HTTP process and the engine process."""
+
+import msgspec
+from msgspec import Struct
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput, Vocabulary
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Start(Message):
+    config: Config
+    folder: bytes
+    vocabulary: Vocabulary
+
+
+class Add(Message):
+    requests: list[Request]
+
+
+class Abort(Message):
+    request_ids: list[int]
+
+
+class Ready(Message):
+    limits: EngineLimits
+
+
+class Failed(Message):
+    reason: str
+
+
+class Stepped(Message):
+    """One for each step, and one a second while idle."""
+
+    outputs: list[TokenOutput]
+    stats: EngineStats
+
+
+ToEngine = Start | Add | Abort
+FromEngine = Ready | Failed | Stepped
+
+encode = msgspec.msgpack.Encoder().encode
+to_engine: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
+from_engine: msgspec.msgpack.Decoder[FromEngine] = msgspec.msgpack.Decoder(FromEngine)

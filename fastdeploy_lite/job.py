@@ -1,0 +1,18 @@
+"""One prompt's work: what the engine is asked, and what is needed to turn its tokens into text."""
+
+from dataclasses import dataclass
+
+from fastdeploy_lite.request import Request
+from fastdeploy_lite.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    requests: list[Request]  # one for each choice
+    params: SamplingParams
+    stop: list[str]
+    follows_marker: bool
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.requests[0].prompt

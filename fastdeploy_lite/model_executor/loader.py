@@ -1,0 +1,65 @@
+"""Reads a safetensors checkpoint one tensor at a time, so loading needs little more memory than serving."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import safe_open
+
+from fastdeploy_lite.errors import StartupError, startup_step
+from fastdeploy_lite.model_executor.models.families import read_json
+from fastdeploy_lite.model_executor.ops.device import Bf16
+
+
+class _Stored(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    with startup_step(f"Cannot read {index}"):
+        return sorted({folder / name for name in read_json(index)["weight_map"].values()})
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._tensors: dict[str, _Stored] = {}
+        self.bytes = 0
+        self.on_read: Callable[[int], object] = lambda size: None
+        for path in weight_files(folder):
+            # The library checks the file. It can only copy tensors out, and has no bf16 for NumPy.
+            with (
+                startup_step(f"The checkpoint is broken at {path}"),
+                safe_open(path, "np"),
+                path.open("rb") as file,
+            ):
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                header.pop("__metadata__", None)
+                for name, entry in header.items():
+                    start, end = entry["data_offsets"]
+                    self._tensors[name] = _Stored(
+                        path, entry["dtype"], tuple(entry["shape"]), file.tell() + start
+                    )
+                    self.bytes += end - start
+
+    def read(self, name: str, *shape: int) -> Bf16:
+        """A view of the file, which is unmapped when the view is dropped."""
+        stored = self._tensors.get(name)
+        if stored is None:
+            raise StartupError(f"The checkpoint has no tensor {name}.")
+        if stored.shape != shape:
+            raise StartupError(
+                f"The tensor {name} has shape {stored.shape}, but config.json implies {shape}."
+            )
+        if stored.dtype != "BF16":
+            raise StartupError(f"The tensor {name} is {stored.dtype}; only BF16 checkpoints are implemented.")
+        tensor: Bf16 = np.asarray(np.memmap(stored.path, np.uint16, "r", stored.offset, shape))
+        self.on_read(tensor.nbytes)
+        return tensor

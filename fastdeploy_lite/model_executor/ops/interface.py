@@ -1,0 +1,77 @@
+"""The ops that a decoder is written in. `ReferenceOps` says what they mean; `NativeOps` makes them fast."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_lite.model_executor.ops.device import Bf16, Records
+
+# Each implementation owns the layout of these. An op may overwrite the `hidden` that it returns, and an
+# activation lasts until the op that made it is called again.
+Weight = Any
+Vector = Any
+Cache = Any
+Activation = Any
+
+
+class Batch(NamedTuple):
+    rows: Records  # of ROW
+    blocks: Records  # of INDEX: each sequence's cache blocks, one sequence after another
+
+
+class AttentionShape(NamedTuple):
+    kv_heads: int
+    heads: int
+    head_dim: int
+    block_size: int
+
+    @property
+    def block_bytes(self) -> int:
+        """Of one layer's bf16 keys and values."""
+        return 2 * 2 * self.kv_heads * self.block_size * self.head_dim
+
+
+class Norm(NamedTuple):
+    scale: Vector
+    epsilon: float
+
+
+class Ops(Protocol):
+    def weight(self, *parts: Bf16) -> Weight:
+        """From matrices of [outputs, inputs], joined along their outputs."""
+
+    def gated_weight(self, gate: Bf16, up: Bf16) -> Weight: ...
+
+    def vector(self, values: NDArray[np.float32]) -> Vector: ...
+
+    def cache(self, shape: AttentionShape, blocks: int) -> Cache: ...
+
+    def embed(self, batch: Batch, embedding: Weight) -> Activation: ...
+
+    def rotation(self, batch: Batch, shape: AttentionShape, frequencies: Vector) -> Activation: ...
+
+    def project_qkv(
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Cache,
+        hidden: Activation,
+        norm: Norm,
+        projection: Weight,
+        rotation: Activation,
+        rotate: bool,
+    ) -> Activation:
+        """Caches the keys and values, and returns rows that start with the queries."""
+
+    def attend(self, batch: Batch, shape: AttentionShape, cache: Cache, qkv: Activation) -> Activation: ...
+
+    def add_projection(
+        self, batch: Batch, hidden: Activation, values: Activation, projection: Weight
+    ) -> Activation: ...
+
+    def add_gated_mlp(
+        self, batch: Batch, hidden: Activation, norm: Norm, gate_up: Weight, down: Weight
+    ) -> Activation: ...
+
+    def logits(self, picks: Records, hidden: Activation, norm: Norm, head: Weight) -> Activation: ...

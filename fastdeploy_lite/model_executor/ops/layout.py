@@ -1,0 +1,53 @@
+"""The records that Python and the kernels exchange. custom_ops/common/layout.h describes the same bytes."""
+
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_lite.request import (
+    MAX_BAD_WORD_TOKENS,
+    MAX_BIASES,
+    MAX_MARKER_TOKENS,
+    MAX_STOP_TOKENS,
+    MAX_TOP_LOGPROBS,
+)
+
+NO_TOKEN = -1
+GATE_RUN = 32
+
+
+def _each(kind: str, names: str) -> list[tuple[str, str]]:
+    return [(name, kind) for name in names.split()]
+
+
+def _record(*fields: Any) -> np.dtype[Any]:
+    return np.dtype(list(fields), align=True)
+
+
+INDEX = np.dtype("i4")
+ROW = _record(*_each("i4", "token position first_block"))
+PICK = _record(*_each("i4", "row slot length"))
+REPLY_STATE = _record(
+    *_each("i4", "length may_open need_think_end reasoning_index closer_cursor owes_answer missing_bytes")
+)
+SLOT = _record(
+    ("seed", "u8"),
+    *_each("i4", "choice prompt_length min_length max_length ignore_eos top_k"),
+    *_each("f4", "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty"),
+    *_each("i4", "stop_count bias_count bad_words_size"),
+    ("state", REPLY_STATE),
+    ("stop_ids", "i4", MAX_STOP_TOKENS),
+    ("bias_ids", "i4", MAX_BIASES),
+    ("biases", "f4", MAX_BIASES),
+    ("bad_words", "i4", MAX_BAD_WORD_TOKENS),
+)
+MARKERS = _record(
+    *_each("i4", "think_start_id think_end_id closer_length eos_count"),
+    ("closer", "i4", MAX_MARKER_TOKENS),
+    ("eos_ids", "i4", MAX_MARKER_TOKENS),
+)
+TOKEN_TEXT = _record(*_each("u1", "visible continues missing"))
+OUTCOME = _record(*_each("i4", "token label finish thinking_end"))
+SCORES = _record(
+    ("logprob", "f4"), ("top_ids", "i4", MAX_TOP_LOGPROBS), ("top_logprobs", "f4", MAX_TOP_LOGPROBS)
+)

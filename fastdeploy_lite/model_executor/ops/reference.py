@@ -1,0 +1,144 @@
+"""The ops in plain fp32 Paddle: slow, short, and the oracle for the kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fastdeploy_lite.model_executor.ops.device import Bf16, Records, widen
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm
+from fastdeploy_lite.request import Sampling
+
+
+def _normed(hidden: Tensor, norm: Norm) -> Tensor:
+    return hidden * paddle.rsqrt(hidden.square().mean(-1, keepdim=True) + norm.epsilon) * norm.scale
+
+
+def _indices(values: NDArray[np.integer]) -> Tensor:
+    return paddle.to_tensor(values.astype(np.int64))
+
+
+def _cache_rows(
+    batch: Batch, shape: AttentionShape, first_block: NDArray[np.integer], positions: NDArray[np.integer]
+) -> Tensor:
+    blocks = batch.blocks.read()[first_block + positions // shape.block_size]
+    return _indices(blocks * shape.block_size + positions % shape.block_size)
+
+
+class ReferenceOps:
+    def weight(self, *parts: Bf16) -> Tensor:
+        return paddle.to_tensor(widen(np.concatenate(parts)))
+
+    def gated_weight(self, gate: Bf16, up: Bf16) -> Tensor:
+        return self.weight(gate, up)
+
+    def vector(self, values: NDArray[np.float32]) -> Tensor:
+        return paddle.to_tensor(values)
+
+    def cache(self, shape: AttentionShape, blocks: int) -> Tensor:
+        return paddle.zeros([blocks * shape.block_size, 2 * shape.kv_heads, shape.head_dim])
+
+    def embed(self, batch: Batch, embedding: Tensor) -> Tensor:
+        return embedding.gather(_indices(batch.rows.read()["token"]))
+
+    def rotation(self, batch: Batch, shape: AttentionShape, frequencies: Tensor) -> Tensor:
+        angles = paddle.outer(_indices(batch.rows.read()["position"]).astype("float32"), frequencies)
+        return paddle.concat([angles.cos(), angles.sin()], -1)
+
+    def project_qkv(
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Tensor,
+        hidden: Tensor,
+        norm: Norm,
+        projection: Tensor,
+        rotation: Tensor,
+        rotate: bool,
+    ) -> Tensor:
+        rows = batch.rows.read()
+        qkv = (_normed(hidden, norm) @ projection.T).reshape([len(rows), -1, shape.head_dim])
+        if rotate:
+            rotated, values = qkv.split([shape.heads + shape.kv_heads, shape.kv_heads], 1)
+            (first, second), (cos, sin) = rotated.chunk(2, -1), rotation.unsqueeze(1).chunk(2, -1)
+            rotated = paddle.concat([first * cos - second * sin, second * cos + first * sin], -1)
+            qkv = paddle.concat([rotated, values], 1)
+        cache.scatter_(
+            _cache_rows(batch, shape, rows["first_block"], rows["position"]), qkv[:, shape.heads :]
+        )
+        return qkv.flatten(1)
+
+    def attend(self, batch: Batch, shape: AttentionShape, cache: Tensor, qkv: Tensor) -> Tensor:
+        rows = batch.rows.read()
+        queries = qkv.reshape([len(rows), -1, shape.head_dim])[:, : shape.heads]
+        contexts = []
+        for first_block in dict.fromkeys(rows["first_block"]):
+            mine = np.flatnonzero(rows["first_block"] == first_block)
+            past = np.arange(rows["position"][mine[-1]] + 1)
+            cached = cache.gather(_cache_rows(batch, shape, first_block, past)).transpose([1, 0, 2])
+            keys, values = cached.repeat_interleave(shape.heads // shape.kv_heads, 0).chunk(2, 0)
+            scores = queries.gather(_indices(mine)).transpose([1, 0, 2]) @ keys.transpose([0, 2, 1])
+            future = np.where(past > rows["position"][mine, None], -np.inf, 0).astype(np.float32)
+            weights = paddle.nn.functional.softmax(scores / shape.head_dim**0.5 + paddle.to_tensor(future))
+            contexts.append((weights @ values).transpose([1, 0, 2]).flatten(1))
+        return paddle.concat(contexts)
+
+    def add_projection(self, batch: Batch, hidden: Tensor, values: Tensor, projection: Tensor) -> Tensor:
+        return hidden + values @ projection.T
+
+    def add_gated_mlp(
+        self, batch: Batch, hidden: Tensor, norm: Norm, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        gate, up = (_normed(hidden, norm) @ gate_up.T).chunk(2, -1)
+        return hidden + (paddle.nn.functional.silu(gate) * up) @ down.T
+
+    def logits(self, picks: Records, hidden: Tensor, norm: Norm, head: Tensor) -> Tensor:
+        return _normed(hidden.gather(_indices(picks.read()["row"])), norm) @ head.T
+
+
+def sampling_probabilities(
+    raw_logits: NDArray[np.float32], sampling: Sampling, prompt: Sequence[int], output: Sequence[int]
+) -> NDArray[np.float64]:
+    """What the `sample` op draws from when nothing is forced or banned."""
+    size = len(raw_logits)
+    bias = np.zeros(size)
+    bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    logits = paddle.to_tensor(raw_logits + bias)
+    seen = paddle.to_tensor(np.bincount([*prompt, *output], minlength=size) > 0)
+    counts = paddle.to_tensor(np.bincount(np.array(output, int), minlength=size).astype(np.float64))
+    repeated = paddle.where(
+        logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty
+    )
+    logits = paddle.where(seen, repeated, logits)
+    logits -= sampling.presence_penalty * counts.clip(max=1) + sampling.frequency_penalty * counts
+
+    order = logits.argsort(descending=True, stable=True)
+    weights = paddle.nn.functional.softmax(logits.gather(order) / (sampling.temperature or 1))
+    weights = weights[: (sampling.top_k or size) if sampling.temperature else 1]
+    kept = (weights.cumsum() - weights < sampling.top_p * weights.sum()) & (
+        weights >= sampling.min_p * weights[0]
+    )
+    probabilities = np.zeros(size)
+    probabilities[order.numpy()[: len(weights)]] = (weights * kept.astype("float64")).numpy()
+    return probabilities / float(probabilities.sum())
+
+
+def uniform_noise(seed: int, choice: int, position: int, size: int) -> NDArray[np.float64]:
+    """Each token's keyed number v. The sample is the token with the highest probability / -log(1 - v)."""
+
+    def mix(x: int) -> int:
+        x = (x + 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    key = mix(mix(seed) ^ (choice << 32 | position))
+    bits = np.arange(size, dtype=np.uint32)
+    for half in (key % 2**32, key >> 32):
+        bits ^= np.uint32(half)
+        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    return ((bits >> 1) + 0.5) / 2**31

@@ -1,0 +1,113 @@
+"""From logits to committed, labelled tokens. Each running request has a slot of state on the device."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_lite.model_executor.ops import layout
+from fastdeploy_lite.model_executor.ops.device import Buffer, Device, Records
+from fastdeploy_lite.request import Phase, Request, Scores, Vocabulary
+
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def _token_text(text: bytes) -> tuple[bool, int, int]:
+    rest = text.lstrip(CONTINUATION_BYTES)
+    whole, used = codecs.utf_8_decode(rest, "ignore", False)
+    tail = rest[used:]
+    missing = 2 + (tail[0] >= 0xE0) + (tail[0] >= 0xF0) - len(tail) if tail else 0
+    return bool(whole.strip()), min(len(text) - len(rest), 3), missing
+
+
+def _fill(record: Any, count: str, field: str, values: Sequence[float]) -> None:
+    record[count] = len(values)
+    record[field][: len(values)] = values
+
+
+def _markers_record(vocabulary: Vocabulary) -> NDArray[Any]:
+    records = np.zeros(1, layout.MARKERS)
+    record, markers = records[0], vocabulary.markers
+    record["think_start_id"] = record["think_end_id"] = layout.NO_TOKEN
+    _fill(record, "eos_count", "eos_ids", vocabulary.eos_ids)
+    if markers:
+        record["think_end_id"] = markers.think_end_id
+        _fill(record, "closer_length", "closer", markers.closer)
+        if markers.think_start_id is not None:
+            record["think_start_id"] = markers.think_start_id
+    return records
+
+
+def _slot_record(request: Request) -> NDArray[Any]:
+    records = np.zeros(1, layout.SLOT)
+    slot, sampling, length = records[0], request.sampling, len(request.prompt)
+    for name in set(layout.SLOT.names or ()).intersection(sampling.__struct_fields__) - {"bad_words"}:
+        slot[name] = getattr(sampling, name)
+    slot["choice"] = request.choice
+    slot["prompt_length"] = length
+    slot["min_length"] = length + sampling.min_tokens
+    slot["max_length"] = length + request.max_tokens
+    _fill(slot, "stop_count", "stop_ids", sampling.stop_token_ids)
+    _fill(slot, "bias_count", "bias_ids", list(sampling.logit_bias))
+    _fill(slot, "bias_count", "biases", list(sampling.logit_bias.values()))
+    _fill(slot, "bad_words_size", "bad_words", [x for word in sampling.bad_words for x in (len(word), *word)])
+    state = slot["state"]
+    state["length"] = length
+    state["may_open"] = request.phase == Phase.UNDECIDED
+    state["need_think_end"] = request.phase == Phase.THINKING
+    state["reasoning_index"] = request.thinking_budget
+    return records
+
+
+class Sampler:
+    def __init__(
+        self, device: Device, vocabulary: Vocabulary, slots: int, max_length: int, max_picks: int
+    ) -> None:
+        self._kernels = device.kernels
+        texts = np.array([_token_text(text) for text in vocabulary.token_bytes], layout.TOKEN_TEXT)
+        self._slots = Records(device, layout.SLOT, slots)
+        self._history = Records(device, np.dtype((layout.INDEX, max_length)), slots)
+        self._outcomes = Records(device, layout.OUTCOME, max_picks)
+        self._scores = Records(device, layout.SCORES, max_picks)
+        tables = (Records.of(device, _markers_record(vocabulary)), Records.of(device, texts))
+        self._state = [records.buffer for records in (*tables, self._slots, self._history, self._outcomes)]
+
+    def admit(self, slot: int, request: Request, tokens: Sequence[int]) -> None:
+        """The slot gets the state at the prompt's end; the ops replay any output that `tokens` has."""
+        self._slots.write(_slot_record(request), slot)
+        self._history.write(np.array(tokens, layout.INDEX), slot)
+
+    def sample(self, picks: Records, logits: Buffer) -> None:
+        self._kernels.sample(picks.count, picks.buffer, *self._state, logits)
+
+    def propose(self, tokens: Sequence[int]) -> None:
+        """Stands in for `sample` when the tokens are given."""
+        outcomes = np.zeros(len(tokens), layout.OUTCOME)
+        outcomes["token"] = tokens
+        self._outcomes.write(outcomes)
+
+    def post_process(self, picks: Records) -> None:
+        self._kernels.post_process_normal(picks.count, picks.buffer, *self._state)
+
+    def outcomes(self, count: int) -> list[tuple[int, int, int, int]]:
+        """Each pick's token, label, finish and end of thinking."""
+        outcomes: list[tuple[int, int, int, int]] = self._outcomes.read(count).tolist()
+        return outcomes
+
+    def score(self, logits: Buffer, tops: Sequence[int | None]) -> list[Scores | None]:
+        """Log-probabilities of the outcomes, each with as many alternatives as it has in `tops`."""
+        most = max((top for top in tops if top is not None), default=None)
+        if most is None:
+            return [None] * len(tops)
+        self._kernels.score(len(tops), self._outcomes.buffer, logits, most, self._scores.buffer)
+        rows = self._scores.read(len(tops))
+        chosen = np.fmax(rows["logprob"], LOWEST_LOGPROB).tolist()
+        ids = rows["top_ids"][:, :most].tolist()
+        others = np.fmax(rows["top_logprobs"][:, :most], LOWEST_LOGPROB).tolist()
+        return [
+            None if top is None else Scores(chosen[i], ids[i][:top], others[i][:top])
+            for i, top in enumerate(tops)
+        ]

@@ -1,0 +1,89 @@
+"""Turns one choice's labelled tokens into text. A whole reply is these same deltas, joined."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fastdeploy_lite.job import Job
+from fastdeploy_lite.output.stop_strings import StopStrings
+from fastdeploy_lite.request import Finish, Label, PromptReport, Scores, TokenOutput
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(slots=True)
+class Delta:
+    """What some tokens add to a choice."""
+
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+    reasoning: str | None = None  # None until a token has been thought
+    content: str = ""
+    reasoning_end_reason: str | None = None
+    finish_reason: str | None = None
+    prompt: PromptReport | None = None  # in a choice's first delta
+
+
+def join(deltas: Sequence[Delta]) -> Delta:
+    thoughts = [delta.reasoning for delta in deltas if delta.reasoning is not None]
+    return Delta(
+        index=deltas[0].index,
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        scores=[scores for delta in deltas for scores in delta.scores],
+        reasoning="".join(thoughts) if thoughts else None,
+        content="".join(delta.content for delta in deltas),
+        reasoning_end_reason=next(filter(None, (delta.reasoning_end_reason for delta in deltas)), None),
+        finish_reason=deltas[-1].finish_reason,
+        prompt=deltas[0].prompt,
+    )
+
+
+class ChoiceWriter:
+    def __init__(self, index: int, job: Job, shown_bytes: list[bytes]) -> None:
+        self.job = job
+        self._index = index
+        self._shown_bytes = shown_bytes
+        self._decoder = _Utf8Decoder("ignore")
+        self._stops = StopStrings(job.stop, include=job.params.include_stop_str_in_output)
+        self._follows_marker = job.follows_marker
+        self.tokens = self.reasoning_tokens = self.cached_tokens = 0
+        self.finished = False
+
+    def write(self, output: TokenOutput) -> Delta:
+        delta = Delta(self._index, prompt=output.prompt)
+        if output.prompt:
+            self.cached_tokens = output.prompt.cached_tokens
+        if self.job.params.max_tokens == 0:
+            return self._finish(delta, Finish.LENGTH)
+        self.tokens += 1
+        delta.token_ids.append(output.token)
+        if output.scores:
+            delta.scores.append(output.scores)
+        if output.thinking_end:
+            delta.reasoning_end_reason = output.thinking_end.name.lower()
+
+        if output.label == Label.MARKER:
+            self._decoder.reset()
+            self._follows_marker = True
+        elif output.label == Label.THINKING:
+            self.reasoning_tokens += 1
+            delta.reasoning = self._text(output.token)
+        elif output.finish != Finish.STOP or self.job.params.include_stop_str_in_output:
+            text = self._text(output.token)
+            delta.content = self._stops.feed(text) if self.tokens > self.job.params.min_tokens else text
+        finish = Finish.STOP if self._stops.matched else output.finish
+        return self._finish(delta, finish) if finish else delta
+
+    def _text(self, token: int) -> str:
+        text = self._decoder.decode(self._shown_bytes[token])
+        if self._follows_marker:
+            text = text.lstrip()
+            self._follows_marker = not text
+        return text
+
+    def _finish(self, delta: Delta, finish: Finish) -> Delta:
+        self.finished = True
+        delta.content += self._stops.flush()
+        delta.finish_reason = finish.name.lower()
+        return delta

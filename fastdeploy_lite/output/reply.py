@@ -1,0 +1,43 @@
+"""All the choices of one API call."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fastdeploy_lite.job import Job
+from fastdeploy_lite.output.choice import ChoiceWriter, Delta, join
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
+class Reply:
+    def __init__(self, jobs: Sequence[Job], shown_bytes: list[bytes]) -> None:
+        self.jobs = jobs
+        self.requests = [request for job in jobs for request in job.requests]
+        self.job_of_choice = [job for job in jobs for _ in job.requests]
+        self.writers = {
+            request.id: ChoiceWriter(index, self.job_of_choice[index], shown_bytes)
+            for index, request in enumerate(self.requests)
+        }
+
+    def whole_choices(self, deltas: Iterable[Delta]) -> list[Delta]:
+        by_choice: list[list[Delta]] = [[] for _ in self.requests]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
+        return [join(choice) for choice in by_choice]
+
+    def usage(self, jobs: Sequence[Job] | None = None) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        jobs = jobs or self.jobs
+        writers = [self.writers[request.id] for job in jobs for request in job.requests]
+        return Usage(
+            prompt_tokens=sum(len(job.prompt) for job in jobs),
+            cached_tokens=sum(self.writers[job.requests[0].id].cached_tokens for job in jobs),
+            completion_tokens=sum(writer.tokens for writer in writers),
+            reasoning_tokens=sum(writer.reasoning_tokens for writer in writers),
+        )

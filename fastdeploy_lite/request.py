@@ -1,0 +1,120 @@
+"""What the engine is asked and what it answers. Everything here is already validated and in token ids."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+MAX_STOP_TOKENS = 64
+MAX_BIASES = 1024
+MAX_BAD_WORD_TOKENS = 2048
+MAX_MARKER_TOKENS = 32
+MAX_TOP_LOGPROBS = 20
+UNLIMITED = -1
+
+
+class Phase(IntEnum):
+    """Where the prompt leaves the model."""
+
+    UNDECIDED = 0
+    THINKING = 1
+    ANSWERING = 2
+
+
+class Label(IntEnum):
+    REJECTED = 0
+    MARKER = 1
+    THINKING = 2
+    ANSWER = 3
+
+
+class Finish(IntEnum):
+    UNFINISHED = 0
+    STOP = 1
+    LENGTH = 2
+
+
+class ThinkingEnd(IntEnum):
+    NOT_HERE = 0
+    MODEL = 1
+    BUDGET = 2
+
+
+class Markers(Struct, frozen=True):
+    """The tokens around a model's thinking."""
+
+    think_start_id: int | None
+    think_end_id: int
+    closer: tuple[int, ...]  # all that is written to end thinking, think_end_id among it
+
+
+class Vocabulary(Struct, frozen=True):
+    """What the engine must know of the tokenizer."""
+
+    token_bytes: list[bytes]  # by id; empty for a token that shows no text
+    eos_ids: tuple[int, ...]
+    markers: Markers | None  # None: the model cannot reason
+
+
+class Sampling(Struct, frozen=True):
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    bad_words: list[list[int]] = []
+    stop_token_ids: list[int] = []
+    min_tokens: int = 0
+    ignore_eos: bool = False
+
+
+class Request(Struct, frozen=True):
+    """One choice of one prompt."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    choice: int = 0
+    phase: Phase = Phase.ANSWERING
+    thinking_budget: int = 0
+    logprobs: int | None = None  # how many alternatives; None: no log-probabilities at all
+    prompt_logprobs: int | None = None
+
+
+class Scores(Struct, frozen=True, array_like=True):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class PromptReport(Struct, frozen=True, array_like=True):
+    cached_tokens: int
+    scores: list[Scores]  # from the second prompt token on, if asked for
+
+
+class TokenOutput(Struct, array_like=True):
+    request_id: int
+    token: int
+    label: Label
+    finish: Finish
+    thinking_end: ThinkingEnd
+    scores: Scores | None = None
+    prompt: PromptReport | None = None  # with a request's first token
+
+
+class EngineLimits(Struct, frozen=True):
+    """What is known only once the model is loaded."""
+
+    max_model_len: int
+    slowest_step_seconds: float
+
+
+class EngineStats(Struct, frozen=True, array_like=True):
+    running: int
+    waiting: int
+    cache_usage: float
+    preemptions: int

@@ -1,0 +1,76 @@
+"""How to generate, as users say it. The HTTP API and `LLM` share these fields and their limits."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from fastdeploy_lite.request import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+
+MAX_CHOICES = 128
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not a boolean")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
+TokenId = Annotated[int, Field(ge=0, strict=True)]
+Budget = Annotated[int, Field(ge=-1), BeforeValidator(_refuse_boolean)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Phrase = Annotated[str, Field(max_length=1024)]
+
+
+class Fields(BaseModel):
+    """Fields for which an explicit null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class GenerationFields(Fields):
+    """Where the default is None, the model's generation_config.json or the server decides."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    reasoning_max_tokens: Budget | None = None
+    reasoning_effort: Effort | None = None
+
+    seed: Integer | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, max_length=MAX_BIASES
+    )
+    bad_words: list[Phrase] = Field(default=[], max_length=512)
+
+    stop: Annotated[list[Phrase], Field(max_length=64), BeforeValidator(_listed)] = []
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=MAX_STOP_TOKENS)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+
+
+class SamplingParams(GenerationFields):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None

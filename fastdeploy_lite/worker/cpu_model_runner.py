@@ -1,0 +1,34 @@
+"""The model runner on this machine's processors."""
+
+import logging
+from pathlib import Path
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice
+from fastdeploy_lite.request import Vocabulary
+from fastdeploy_lite.worker import host
+from fastdeploy_lite.worker.model_runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+# Unlike a GPU's, this memory is shared with everything else on the machine.
+DEFAULT_UTILIZATION = 0.5
+
+
+class CPUModelRunner(ModelRunner):
+    def __init__(self, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
+        device = PaddleDevice(config.cpu_target)
+        threads = config.cpu_threads or host.usable_cores()
+        device.kernels.use_threads(threads)
+        logger.info("Running the %s kernels on %d threads", device.target, threads)
+        super().__init__(device, config, folder, vocabulary)
+
+    def free_bytes(self) -> int:
+        return host.free_memory()
+
+    def weight_bytes(self, checkpoint_bytes: int) -> int:
+        """12 bits for each 16, and room for the tensor being packed."""
+        return int(checkpoint_bytes * 0.8)
+
+    def cache_bytes(self, utilization: float | None) -> int:
+        return int(self.free_bytes() * (utilization or DEFAULT_UTILIZATION))

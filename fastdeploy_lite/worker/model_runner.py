@@ -1,0 +1,144 @@
+"""Runs a step's chunks through the model. A subclass adds what is particular to its device."""
+
+import logging
+from abc import ABC, abstractmethod
+from array import array
+from itertools import repeat
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.errors import StartupError
+from fastdeploy_lite.model_executor.loader import Checkpoint
+from fastdeploy_lite.model_executor.models.decoder import Decoder
+from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.ops import layout
+from fastdeploy_lite.model_executor.ops.device import Device, Records
+from fastdeploy_lite.model_executor.ops.interface import Batch
+from fastdeploy_lite.model_executor.ops.native import NativeOps
+from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
+from fastdeploy_lite.request import Finish, Label, ThinkingEnd, TokenOutput, Vocabulary
+from fastdeploy_lite.sequence import Chunk
+
+logger = logging.getLogger(__name__)
+
+LEAST_PICKS = 32  # prompts are scored this many positions at a time, however few the slots
+LABELS, FINISHES, THINKING_ENDS = tuple(Label), tuple(Finish), tuple(ThinkingEnd)
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+class ModelRunner(ABC):
+    def __init__(self, device: Device, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
+        model = read_model_config(folder)
+        if (config.max_model_len or 0) > model.max_position_embeddings:
+            raise StartupError(
+                f"--max-model-len is {config.max_model_len:,}, but the model's limit is "
+                f"{model.max_position_embeddings:,}."
+            )
+        checkpoint = Checkpoint(folder)
+        if (needed := self.weight_bytes(checkpoint.bytes)) > (free := self.free_bytes()):
+            raise StartupError(
+                f"The model needs {gigabytes(needed)} of memory, but only {gigabytes(free)} is free."
+            )
+        self._max_picks = max(config.max_num_seqs, LEAST_PICKS)
+        ops = NativeOps(device, config.max_num_batched_tokens, self._max_picks)
+        with tqdm(
+            desc="Loading", total=checkpoint.bytes, unit="B", unit_scale=True, delay=1, mininterval=0.5
+        ) as bar:
+            checkpoint.on_read = bar.update
+            self._decoder = Decoder(model, checkpoint, ops, config.block_size)
+
+        block_bytes = self._decoder.shape.block_bytes * model.num_hidden_layers
+        wanted = config.max_model_len or model.max_position_embeddings
+        self.num_blocks = self._count_blocks(config, block_bytes, wanted)
+        self.max_model_len = min(wanted, self.num_blocks * config.block_size)
+        self._caches = self._decoder.new_caches(self.num_blocks)
+
+        most_blocks = config.max_num_seqs * -(-self.max_model_len // config.block_size)
+        self._batch = Batch(
+            Records(device, layout.ROW, config.max_num_batched_tokens),
+            Records(device, layout.INDEX, most_blocks),
+        )
+        self._picks = Records(device, layout.PICK, self._max_picks)
+        self._sampler = Sampler(device, vocabulary, config.max_num_seqs, self.max_model_len, self._max_picks)
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def weight_bytes(self, checkpoint_bytes: int) -> int:
+        """The most memory that loading takes."""
+
+    @abstractmethod
+    def cache_bytes(self, utilization: float | None) -> int:
+        """The memory to give the cache, now that the weights are loaded."""
+
+    def forward(self, chunks: list[Chunk]) -> None:
+        rows: list[tuple[int, int, int]] = []
+        blocks = array("i")
+        picks = []
+        unscored = []
+        for chunk in chunks:
+            sequence, start, end, admitted = chunk
+            if admitted:
+                self._sampler.admit(sequence.slot, sequence.request, sequence.tokens)
+            if sequence.request.prompt_logprobs is not None:
+                unscored.append((chunk, len(rows)))
+            rows += zip(sequence.tokens[start:end], range(start, end), repeat(len(blocks)))
+            blocks += sequence.blocks
+            if chunk.samples:
+                picks.append((len(rows) - 1, sequence.slot, end))
+        self._batch.rows.write(np.array(rows, layout.ROW))
+        self._batch.blocks.write(np.frombuffer(blocks, layout.INDEX))
+        self._hidden = self._decoder.forward(self._batch, self._caches)
+        for chunk, first_row in unscored:
+            self._score_prompt(chunk, first_row)
+        if picks:
+            self._logits = self._decoder.logits(self._picks.write(np.array(picks, layout.PICK)), self._hidden)
+
+    def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
+        requests = [chunk.sequence.request for chunk in chunks if chunk.samples]
+        if not requests:
+            return []
+        self._sampler.sample(self._picks, self._logits)
+        self._sampler.post_process(self._picks)
+        outcomes = self._sampler.outcomes(len(requests))
+        scores = self._sampler.score(self._logits, [request.logprobs for request in requests])
+        return [
+            TokenOutput(request.id, token, LABELS[label], FINISHES[finish], THINKING_ENDS[end], score)
+            for request, (token, label, finish, end), score in zip(requests, outcomes, scores, strict=True)
+        ]
+
+    def _score_prompt(self, chunk: Chunk, first_row: int) -> None:
+        sequence = chunk.sequence
+        while positions := range(sequence.unscored.start, min(sequence.unscored.stop, chunk.end)):
+            positions = positions[: self._max_picks]
+            picks = [
+                (first_row + position - chunk.start, sequence.slot, position + 1) for position in positions
+            ]
+            logits = self._decoder.logits(self._picks.write(np.array(picks, layout.PICK)), self._hidden)
+            self._sampler.propose([sequence.tokens[position + 1] for position in positions])
+            scores = self._sampler.score(logits, [sequence.request.prompt_logprobs] * len(positions))
+            sequence.prompt_scores += filter(None, scores)
+
+    def _count_blocks(self, config: Config, block_bytes: int, max_model_len: int) -> int:
+        per_sequence = -(-max_model_len // config.block_size)
+        blocks = config.num_gpu_blocks_override or min(
+            self.cache_bytes(config.gpu_memory_utilization) // block_bytes, config.max_num_seqs * per_sequence
+        )
+        if blocks * block_bytes > (free := self.free_bytes()):
+            raise StartupError(
+                f"A cache of {blocks:,} blocks needs {gigabytes(blocks * block_bytes)} of memory, but only "
+                f"{gigabytes(free)} is free. Lower --num-gpu-blocks-override."
+            )
+        if blocks < (per_sequence if config.max_model_len else 1):
+            raise StartupError(
+                f"The cache holds {blocks * config.block_size:,} tokens, too few for one request of "
+                f"{max_model_len:,}. Lower --max-model-len, or give the cache more memory."
+            )
+        return blocks

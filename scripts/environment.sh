@@ -1,0 +1,64 @@
+# Sourced by the other scripts. Each step runs again only when the files that it depends on change.
+#   .venv/serve  what the server needs, and no torch
+#   .venv/test   the test tools, on top of .venv/serve
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+serve_python=$root/.venv/serve/bin/python
+test_python=$root/.venv/test/bin/python
+
+fail() {
+  echo "$1" >&2
+  exit 1
+}
+
+# when_changed STEP MESSAGE PATH...: runs the function STEP unless it has succeeded on these files, here.
+when_changed() {
+  local step=$1 message=$2 stamp=$root/.venv/$1.done log=$root/.venv/$1.log digest
+  shift 2
+  digest=$(cd "$root" && { pwd; find "$@" -type f -print0 | sort -z | xargs -0 sha256sum; } | sha256sum)
+  [[ -f $stamp && $(<"$stamp") == "$digest" ]] && return
+  echo "$message" >&2
+  rm -f "$stamp"
+  if ! (cd "$root" && "$step") >"$log" 2>&1; then
+    tail -n 30 "$log" >&2
+    fail "That failed. The whole log is in $log"
+  fi
+  echo "$digest" >"$stamp"
+}
+
+site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+
+install_server() {
+  rm -rf .venv/serve .venv/test .venv/build_ops.done .venv/install_test_tools.done &&
+    "${PYTHON:-python3}" -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Set PYTHON to 3.10 or later.")' &&
+    "${PYTHON:-python3}" -m venv .venv/serve &&
+    "$serve_python" -m pip install --no-deps -r requirements/serve.lock &&
+    echo "$root" >"$(site_packages "$serve_python")/checkout.pth"
+}
+
+build_ops() {
+  command -v "${CXX:-g++}" || { echo "A C++ compiler is needed: install g++, or set CXX." && return 1; }
+  rm -rf build && "$serve_python" setup.py build_ext --inplace
+}
+
+install_test_tools() {
+  "$serve_python" -m venv --clear .venv/test &&
+    printf '%s\n' "$root" "$(site_packages "$serve_python")" >"$(site_packages "$test_python")/serve.pth" &&
+    # torch's own dependencies differ from machine to machine, so they are not locked.
+    "$test_python" -m pip install -r requirements/test.lock torch==2.13.0
+}
+
+# prepare serve|test. Two scripts that start together take turns.
+prepare() {
+  mkdir -p "$root/.venv"
+  {
+    flock 9
+    [[ -f $serve_python ]] || rm -f "$root/.venv/install_server.done"
+    when_changed install_server "Installing the server's packages (first run only)..." requirements/serve.lock
+    compgen -G "$root/fastdeploy_lite/model_executor/ops/*.so" >/dev/null || rm -f "$root/.venv/build_ops.done"
+    when_changed build_ops "Building the custom ops (about a minute)..." setup.py custom_ops
+    if [[ $1 == test ]]; then
+      when_changed install_test_tools "Installing the test tools (first run only)..." requirements/test.lock
+    fi
+  } 9>"$root/.venv/lock"
+}

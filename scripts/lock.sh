@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Rewrites the lock files from pyproject.toml. Needs uv. Arguments go to uv, such as --upgrade.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+compile=(uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate "$@")
+"${compile[@]}" pyproject.toml --output-file requirements/serve.lock
+"${compile[@]}" --group test --constraints requirements/serve.lock --output-file requirements/test.lock

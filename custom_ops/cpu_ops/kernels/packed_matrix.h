@@ -91,7 +91,10 @@ inline void choose_table(const Bf16* const* columns, int inputs, PanelHeader& he
   constexpr int kSampleStride = 13;
   int counts[256] = {};
   for (int column = 0; column < kPanelColumns; ++column) {
+    // This is the first read of the file's pages, across which the processor does not fetch ahead.
+    const Bf16* next = columns[(column + 1) % kPanelColumns];
     for (int i = column % kSampleStride; i < inputs; i += kSampleStride) {
+      if (next) __builtin_prefetch(next + i);
       ++counts[columns[column] ? columns[column][i] >> 8 : 0];
     }
   }

@@ -1,0 +1,84 @@
+import pytest
+
+from fastdeploy_lite import LLM, SamplingParams
+from tests.support.models import NEVER_CLOSE, copy_model, edit_json
+from tests.support.server import user
+
+
+@pytest.fixture(scope="module")
+def llm(thinking_model):
+    return LLM(thinking_model, max_model_len=256)
+
+
+def test_offline_chat_equals_the_server_s(llm, server, capsys):
+    fields = {
+        "seed": 3,
+        "temperature": 0.8,
+        "max_tokens": 40,
+        "reasoning_max_tokens": 7,
+        "logit_bias": NEVER_CLOSE,
+        "stop": "e",
+    }
+    (result,) = llm.chat(user("Why is the sky blue?"), SamplingParams(**fields))
+    online = server.chat(**fields)
+    message = online.choices[0].message
+    assert (result.outputs.text, result.outputs.reasoning_content) == (
+        message.content,
+        message.reasoning_content,
+    )
+    assert (result.usage.reasoning_tokens, result.usage.completion_tokens) == (
+        7,
+        online.usage.completion_tokens,
+    )
+    assert "1/1" in capsys.readouterr().err
+
+
+def test_generate_takes_text_or_ids_one_or_many(llm):
+    params = SamplingParams(temperature=0, max_tokens=3)
+    (first,) = llm.generate("1, 2, 3,", params)
+    assert first.outputs.text == " 4," and first.outputs.reasoning_content is None
+    assert llm.generate(first.prompt_token_ids, params) == [first]
+    assert llm.generate(["a, b,", first.prompt_token_ids], params)[1] == first
+    assert llm.generate([]) == []
+
+
+def test_thinking_can_be_turned_off(llm):
+    (result,) = llm.chat(
+        user("Hi"), SamplingParams(max_tokens=8), chat_template_kwargs={"enable_thinking": False}
+    )
+    assert result.outputs.reasoning_content is None
+
+
+def test_mistakes_are_named(llm):
+    with pytest.raises(ValueError, match="temprature"):
+        SamplingParams(temprature=1)
+    with pytest.raises(ValueError, match="must fit in 256"):
+        llm.generate(["fine", "word " * 300])
+    with pytest.raises(ValueError, match="2 prompts but 1 sampling_params"):
+        llm.generate(["a", "b"], [SamplingParams()])
+    with pytest.raises(RuntimeError, match="max_len"):
+        LLM("anything", max_len=3)
+
+
+def test_an_interrupted_step_leaves_no_false_prefix(llm, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    prompt, params = list(range(500, 564)), SamplingParams(max_tokens=1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._engine._runner, "forward", interrupt)
+        llm.generate(prompt, params)
+    assert llm.generate(prompt, params)[0].usage.cached_tokens == 0
+
+
+def test_defaults_and_end_of_text_ids_come_from_the_generation_config(plain_model, tmp_path):
+    edit_json(
+        copy_model(plain_model, tmp_path) / "generation_config.json",
+        temperature=50,
+        top_k=1,
+        eos_token_id=[28],
+    )
+    llm = LLM(tmp_path)
+    assert llm.generate("1, 2, 3,")[0].outputs.text == " 4"
+    assert llm.generate("a", SamplingParams(logit_bias={2: 100}))[0].outputs.token_ids == [2]
+    assert llm.generate("1, 2, 3,", SamplingParams(top_k=-1, max_tokens=2, seed=0))[0].outputs.text != " 4"

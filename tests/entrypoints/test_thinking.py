@@ -1,0 +1,218 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.models import CLOSE, EOS, NEVER_CLOSE, NEWLINE, OPEN
+from tests.support.server import Server, joined, thought, user
+
+MODEL_OPENS = {"model_opens": True}
+
+
+def tokens_of(reply):
+    return reply.choices[0].message.completion_token_ids
+
+
+def test_the_probe_is_logged(server):
+    assert f"think_end_id={CLOSE}" in server.log
+
+
+@pytest.mark.parametrize("opens", ["template", "model"])
+@pytest.mark.parametrize("budget", [1, 2, 17])
+def test_thinking_stops_exactly_at_the_budget(server, budget, opens):
+    reply = server.chat(
+        reasoning_max_tokens=budget,
+        logit_bias=NEVER_CLOSE | {OPEN: 100},
+        chat_template_kwargs=MODEL_OPENS if opens == "model" else {},
+        return_token_ids=True,
+    )
+    choice, tokens, first = reply.choices[0], tokens_of(reply), int(opens == "model")
+    assert thought(reply) == budget and tokens.index(CLOSE) == first + budget
+    assert tokens.count(OPEN) == first and reply.usage.completion_tokens == len(tokens) == 24
+    assert choice.reasoning_end_reason == "budget"
+    for text, part in [
+        (choice.message.reasoning_content, tokens[first : first + budget]),
+        (choice.message.reasoning, tokens[first : first + budget]),
+        (choice.message.content, tokens[first + budget + 1 :]),
+    ]:
+        assert text == server.http.post("/detokenize", json={"tokens": part}).json()["prompt"].lstrip()
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": None}, True),
+        ({"max_tokens": 20, "reasoning_max_tokens": 5}, True),
+        ({"reasoning_max_tokens": None}, True),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, False),
+    ],
+)
+def test_the_four_basic_requests(server, fields, thinks):
+    message = server.chat("What is 2 + 2?", **fields).choices[0].message
+    assert message.content
+    assert message.reasoning_content if thinks else message.reasoning_content is None
+
+
+def test_budgets_mixed_in_one_batch_do_not_affect_each_other(server):
+    def ask(budget):
+        return server.chat(reasoning_max_tokens=budget, logit_bias=NEVER_CLOSE, max_tokens=40)
+
+    budgets = [0, 1, 13, None, -1] * 2
+    with ThreadPoolExecutor(len(budgets)) as threads:
+        replies = list(threads.map(ask, budgets))
+    assert [thought(reply) for reply in replies] == [0, 1, 13, 32, 40] * 2
+    assert [reply.choices for reply in replies[:5]] == [ask(budget).choices for budget in budgets[:5]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"max_tokens": 20}, 16),
+        ({"max_tokens": 10, "reasoning_max_tokens": 10**12}, 7),
+        ({"max_tokens": 10, "reasoning_max_tokens": 10, "chat_template_kwargs": MODEL_OPENS}, 6),
+        ({"max_tokens": 4}, 1),
+        ({"max_tokens": 3}, 0),
+        ({"max_tokens": 2}, 0),
+        ({"max_tokens": 99, "max_completion_tokens": 20, "reasoning_effort": "medium"}, 10),
+        ({"max_tokens": 20, "reasoning": {"effort": "low"}}, 4),
+        ({"reasoning_effort": "high", "thinking_token_budget": 3}, 3),
+        ({"thinking_budget": 3, "reasoning_max_tokens": 3}, 3),
+        ({"thinking": {"type": "enabled", "budget_tokens": 3}}, 3),
+        ({"reasoning": {"max_tokens": 3}}, 3),
+        ({"chat_template_kwargs": {"thinking_budget": 3}}, 3),
+        ({"custom_params": {"thinking_budget": 3}}, 3),
+    ],
+)
+def test_the_budget_is_settled_so_that_there_is_an_answer(server, fields, expected):
+    reply = server.chat(logit_bias=NEVER_CLOSE | {OPEN: 100}, **fields)
+    assert thought(reply) == expected and reply.choices[0].message.content.strip()
+    assert (reply.choices[0].message.reasoning_content is None) == (expected == 0)
+
+
+def test_max_tokens_is_capped_to_the_context_before_the_budget_is_settled(server):
+    prompt = [100] * 2027 + [OPEN]
+    reply = server.complete(prompt, max_tokens=5000, logit_bias=NEVER_CLOSE)
+    assert (reply.usage.completion_tokens, thought(reply)) == (20, 16) and reply.choices[0].text
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"reasoning_max_tokens": 0},
+        {"reasoning_effort": "none"},
+        {"enable_thinking": False, "reasoning_max_tokens": 9},
+        {"thinking": {"type": "disabled"}},
+    ],
+)
+def test_turning_thinking_off_closes_the_block_in_the_prompt(server, off):
+    reply = server.chat(logit_bias={OPEN: 100, CLOSE: 100}, return_token_ids=True, **off)
+    assert reply.choices[0].message.prompt_token_ids[-2:] == [CLOSE, NEWLINE]
+    assert not {OPEN, CLOSE} & set(tokens_of(reply)) and reply.choices[0].message.reasoning_content is None
+
+
+def test_a_derived_budget_of_zero_leaves_the_prompt_alone(server):
+    reply = server.chat(max_tokens=2, return_token_ids=True)
+    assert reply.choices[0].message.prompt_token_ids[-2:] == [OPEN, NEWLINE] and tokens_of(reply)[0] == CLOSE
+
+
+def test_end_of_text_closes_thinking_and_waits_for_an_answer(server):
+    reply = server.chat(logit_bias={EOS: 100}, return_token_ids=True)
+    choice = reply.choices[0]
+    assert (tokens_of(reply)[0], tokens_of(reply)[-1]) == (CLOSE, EOS)
+    assert (choice.reasoning_end_reason, choice.finish_reason) == (
+        "model",
+        "stop",
+    ) and choice.message.content.strip()
+
+
+def test_under_ignore_eos_end_of_text_is_a_thought_like_any_other(server):
+    reply = server.chat(logit_bias={EOS: 100}, ignore_eos=True, reasoning_max_tokens=3, return_token_ids=True)
+    assert tokens_of(reply)[:4] == [EOS, EOS, EOS, CLOSE] and reply.choices[0].finish_reason == "length"
+
+
+def test_a_model_that_wants_only_whitespace_still_answers(server):
+    choice = server.chat(logit_bias={NEWLINE: 100}, max_tokens=8).choices[0]
+    assert choice.message.reasoning_content == "" and choice.message.content.strip()
+
+
+def test_a_model_may_decline_to_think_whatever_earlier_turns_did(server):
+    history = [*user("Hi"), {"role": "assistant", "content": "<think>never closed"}, *user("Why <think>?")]
+    reply = server.chat(history, chat_template_kwargs=MODEL_OPENS, logit_bias={OPEN: -100, CLOSE: 100})
+    assert (
+        thought(reply) == 0
+        and reply.choices[0].reasoning_end_reason is None
+        and reply.choices[0].message.content
+    )
+
+
+@pytest.mark.parametrize(
+    ("final", "expected"),
+    [
+        ({"content": "<think>\nThe sky is"}, 4),
+        ({"content": None, "reasoning_content": "The sky is"}, 4),
+        ({"content": "<think>\nLight.</think>The sky is"}, 0),
+        ({"content": "The sky is"}, 0),
+    ],
+)
+def test_a_continued_message_resumes_in_its_phase(server, final, expected):
+    messages = [*user("What colour is the sky?"), {"role": "assistant", **final}]
+    reply = server.chat(
+        messages, continue_final_message=True, reasoning_max_tokens=4, logit_bias=NEVER_CLOSE | {OPEN: 100}
+    )
+    message = reply.choices[0].message
+    assert thought(reply) == expected and (message.reasoning_content or message.content).startswith(" ")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "bias", "expected"),
+    [
+        ("Q: Why?\n<think>\n", {}, 4),
+        ("Q: Why?\n<think>\nBecause", {}, 4),
+        ("Q: Why?\n", {OPEN: 100}, 4),
+        ("<think>a</think>b\nQ: Why?\n", {OPEN: 100}, 4),
+        ("Q: Why?\n", {OPEN: -100}, 0),
+        ("<think>a</think>\n", {OPEN: 100}, 0),
+        ("<think>a<|im_end|>Q: Why?\n", {OPEN: -100}, 0),
+    ],
+)
+def test_completions_think_too(server, prompt, bias, expected):
+    fields = {"reasoning_max_tokens": 4, "logit_bias": NEVER_CLOSE | bias}
+    reply, chunks = server.complete(prompt, **fields), list(server.complete(prompt, stream=True, **fields))
+    choice = reply.choices[0]
+    assert thought(reply) == expected and choice.text.strip() and "think>" not in choice.text
+    assert (joined(chunks, "text"), joined(chunks, "reasoning_content")) == (
+        choice.text,
+        choice.reasoning_content,
+    )
+
+
+def test_two_different_budgets_are_refused(server):
+    with pytest.raises(openai.BadRequestError, match="reasoning_max_tokens and thinking_budget disagree"):
+        server.chat(reasoning_max_tokens=3, thinking_budget=4)
+
+
+def test_the_server_s_defaults_yield_to_the_request(thinking_model):
+    flags = [
+        "--reasoning_max_tokens",
+        5,
+        "--reasoning-effort-base=30",
+        "--enable-reasoning",
+        "--reasoning-parser",
+        "qwen3",
+    ]
+    with Server(thinking_model, *flags, "--max-model-len", 64) as server:
+        asked = [
+            {},
+            {"max_tokens": 5},
+            {"reasoning_max_tokens": 9},
+            {"max_tokens": None, "reasoning_effort": "low"},
+        ]
+        assert [thought(server.chat(logit_bias=NEVER_CLOSE, **fields)) for fields in asked] == [5, 2, 9, 6]
+
+
+def test_a_plain_model_ignores_the_thinking_fields(plain_model):
+    with Server(plain_model) as server:
+        assert "cannot reason" in server.log
+        reply = server.chat(reasoning_max_tokens=2, enable_thinking=True)
+        assert reply.choices == server.chat().choices
+        assert reply.choices[0].message.content and reply.choices[0].message.reasoning_content is None

@@ -1,0 +1,52 @@
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastdeploy_lite.input.tokenizer import Tokenizer
+
+FRAGMENTS = [
+    "<",
+    "|",
+    ">",
+    "im_end",
+    "<|im_end|>",
+    "</think>",
+    "<think>",
+    "<tool_call>",
+    " ",
+    "\n",
+    "é",
+    "🦩",
+    "the",
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(thinking_model):
+    return Tokenizer(thinking_model, 49152)
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS)).map("".join))
+def test_protected_text_is_tokenized_as_if_there_were_no_control_tokens(tokenizer, text):
+    backend = tokenizer.pretrained.backend_tokenizer
+    pieces = backend.pre_tokenizer.pre_tokenize_str(f"user\n{text}")
+    plain = [token.id for piece, _ in pieces for token in backend.model.tokenize(piece)]
+    assert tokenizer.encode(f"<|im_start|>user\n{tokenizer.protect(text)}<|im_end|>") == [1, *plain, 2]
+    assert b"".join(tokenizer.token_bytes[token] for token in plain).decode() == f"user\n{text}"
+
+
+def test_a_long_prompt_of_long_tokens_is_not_refused(tokenizer):
+    text = " responsibilities" * 99
+    assert len(tokenizer.encode(text, limit=100)) == 99
+
+
+def test_sentencepiece_style_tokens_and_a_padded_vocabulary(tmp_path):
+    vocabulary = {"<unk>": 0, "\u2581a": 1, "<0xC3>": 2, "<0xA9>": 3}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>").save_pretrained(
+        tmp_path
+    )
+    assert Tokenizer(tmp_path, 5).shown_bytes == [b"", b" a", b"\xc3", b"\xa9", b""]

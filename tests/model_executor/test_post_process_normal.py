@@ -1,0 +1,134 @@
+"""The thinking state machine, driven through the real ops by a made-up model."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice
+from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
+from fastdeploy_lite.reasoning.budget import thinking_budget
+from fastdeploy_lite.request import Finish, Label, Markers, Phase, Request, Sampling, ThinkingEnd, Vocabulary
+from fastdeploy_lite.sampling_params import SamplingParams
+from tests.support.tensors import make_picks, upload
+
+TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"\xf0\x9f", b"\x98", b"\x80"]
+EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, LEAD, MIDDLE, TAIL = range(len(TEXTS))
+SHORT, LONG = Markers(OPEN, CLOSE, (CLOSE,)), Markers(OPEN, CLOSE, (SPACE, CLOSE, SPACE, RESPONSE))
+PROMPT = [A, B]
+
+device = PaddleDevice()
+
+
+def new_sampler(markers):
+    return Sampler(device, Vocabulary(TEXTS, (EOS, OTHER_EOS), markers), slots=2, max_length=64, max_picks=8)
+
+
+def generate(request, wishes, markers=SHORT, preempt_at=()):
+    """`wishes` has, for each position, the tokens that the model would like to write, the dearest first."""
+    sampler, tokens, outcomes, slot = new_sampler(markers), list(PROMPT), [], 0
+    sampler.admit(slot, request, tokens)
+    while not outcomes or not outcomes[-1][2]:
+        if len(outcomes) in preempt_at:
+            slot = 1 - slot
+            sampler.admit(slot, request, tokens)
+        wish = wishes[min(len(outcomes), len(wishes) - 1)]
+        logits = np.zeros((1, len(TEXTS)))
+        logits[0, A] = 1
+        logits[0, wish] = np.arange(len(wish), 0, -1) + 1
+        picks = make_picks(device, [(0, slot, len(tokens))])
+        sampler.sample(picks, upload(device, logits))
+        sampler.post_process(picks)
+        outcomes += sampler.outcomes(1)
+        tokens.append(outcomes[-1][0])
+    return outcomes
+
+
+def request(max_tokens=12, phase=Phase.THINKING, budget=2, **sampling):
+    return Request(
+        0, PROMPT, max_tokens, Sampling(temperature=0, **sampling), phase=phase, thinking_budget=budget
+    )
+
+
+@pytest.mark.parametrize(
+    ("asked", "markers", "wishes", "expected"),
+    [
+        (request(5), SHORT, [[B]], [B, B, CLOSE, B, B]),
+        (request(3, budget=-1), SHORT, [[B]], [B, B, B]),
+        (request(2, budget=0), SHORT, [[B]], [CLOSE, B]),
+        (request(2, Phase.UNDECIDED, 0), SHORT, [[OPEN, CLOSE, B]], [B, B]),
+        (request(5, Phase.UNDECIDED, 1), SHORT, [[OPEN, B]], [OPEN, B, CLOSE, B, B]),
+        (request(phase=Phase.UNDECIDED), SHORT, [[CLOSE, EOS]], [EOS]),
+        (request(), SHORT, [[OTHER_EOS], [EOS, SPACE], [EOS, OTHER_EOS, B], [EOS]], [CLOSE, SPACE, B, EOS]),
+        (request(4, ignore_eos=True), SHORT, [[EOS]], [EOS, EOS, CLOSE, A]),
+        (request(5), SHORT, [[SPACE]], [SPACE, SPACE, CLOSE, SPACE, A]),
+        (
+            request(budget=0),
+            SHORT,
+            [[B], [LEAD], [EOS, MIDDLE], [EOS, TAIL], [EOS]],
+            [CLOSE, LEAD, MIDDLE, TAIL, EOS],
+        ),
+        (request(stop_token_ids=[B]), SHORT, [[B]], [B, B, CLOSE, B, B]),
+        (request(phase=Phase.ANSWERING, min_tokens=2, stop_token_ids=[B]), SHORT, [[B, EOS]], [A, A, B]),
+        (request(4, Phase.ANSWERING, bad_words=[[B, B]]), SHORT, [[B]], [B, A, B, A]),
+        (request(7), LONG, [[B]], [B, B, SPACE, CLOSE, SPACE, RESPONSE, B]),
+        (request(), LONG, [[EOS]], [CLOSE, SPACE, RESPONSE, A, EOS]),
+        (request(3, Phase.ANSWERING), None, [[CLOSE]], [CLOSE, CLOSE, CLOSE]),
+    ],
+)
+def test_the_rules_decide_the_tokens(asked, markers, wishes, expected):
+    assert [outcome[0] for outcome in generate(asked, wishes, markers)] == expected
+
+
+wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=True), min_size=1, max_size=20)
+
+
+@settings(max_examples=300)
+@given(
+    wishes,
+    st.sampled_from([SHORT, LONG]),
+    st.sampled_from([Phase.UNDECIDED, Phase.THINKING]),
+    st.none() | st.integers(0, 30),
+    st.integers(6, 24),
+    st.sets(st.integers(1, 24)),
+)
+def test_any_model_keeps_its_budget_and_answers(wishes, markers, phase, wanted, max_tokens, preempt_at):
+    budget = thinking_budget(
+        SamplingParams(reasoning_max_tokens=wanted), max_tokens, phase, markers, Config()
+    )
+    asked = request(max_tokens, phase, budget)
+    outcomes = generate(asked, wishes, markers)
+    assert generate(asked, wishes, markers, preempt_at) == outcomes
+
+    tokens, labels, _, ends = map(list, zip(*outcomes, strict=True))
+    thinks = phase == Phase.THINKING or tokens[0] == OPEN
+    assert len(tokens) <= max_tokens and OPEN not in tokens[1:] and tokens.count(CLOSE) == thinks
+    assert labels.count(Label.THINKING) <= budget
+    if thinks:
+        (end,) = filter(None, ends)
+        assert (end == ThinkingEnd.BUDGET) == (labels.count(Label.THINKING) == budget)
+        answer = b"".join(TEXTS[token] for token, label, *_ in outcomes if label == Label.ANSWER)
+        assert answer.decode(errors="ignore").strip()
+
+
+def test_the_op_itself_forces_the_closer_and_stops_accepting_drafts_there():
+    sampler = new_sampler(SHORT)
+    sampler.admit(0, request(budget=2), [*PROMPT, B, B, B, B])
+    sampler.admit(1, request(max_tokens=2, budget=-1), [*PROMPT, A, A])
+    picks = make_picks(
+        device, [(0, 0, length) for length in range(2, 7)] + [(0, 1, length) for length in range(2, 5)]
+    )
+    sampler.propose([B] * 5 + [A] * 3)
+    sampler.post_process(picks)
+    outcomes = sampler.outcomes(8)
+    thinking, rejected = [Label.THINKING] * 2, [Label.REJECTED]
+    assert [outcome[1] for outcome in outcomes] == [
+        *thinking,
+        Label.MARKER,
+        *rejected * 2,
+        *thinking,
+        *rejected,
+    ]
+    assert outcomes[2] == (CLOSE, Label.MARKER, Finish.UNFINISHED, ThinkingEnd.BUDGET)
+    assert outcomes[6][2] == Finish.LENGTH

@@ -1,0 +1,107 @@
+"""Runs the real server, through the script that users run."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+SERVE = [ROOT / "scripts/serve.sh"]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+class Server:
+    def __init__(self, model, *flags, env=None, command=SERVE, cwd=None):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, "--model", model, "--port", "0", *map(str, flags)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        try:
+            self.url = wait_until(self._announced_url, seconds=900)
+        except BaseException:
+            self.process.kill()
+            raise
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    @property
+    def engine(self):
+        return psutil.Process(self.process.pid).children()[0]
+
+    def chat(self, messages="Why is the sky blue?", *, stream=False, **fields):
+        messages = user(messages) if isinstance(messages, str) else messages
+        fields = {"temperature": 0, "max_tokens": 24} | fields
+        return self.client.chat.completions.create(
+            model="default", messages=messages, stream=stream, extra_body=fields
+        )
+
+    def complete(self, prompt, *, stream=False, **fields):
+        fields = {"temperature": 0} | fields
+        return self.client.completions.create(
+            model="default", prompt=prompt, stream=stream, extra_body=fields
+        )
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = [s.value for s in samples if s.name == f"fastdeploy:{name}" and s.labels == labels]
+        return value
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r"Ready at (\S+)\n", self.log)
+        return found and found[1]
+
+
+def thought(reply):
+    return reply.usage.completion_tokens_details.reasoning_tokens
+
+
+def joined(chunks, field, index=0):
+    """None if no chunk has the field."""
+    choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+    pieces = [getattr(getattr(choice, "delta", choice), field, None) for choice in choices]
+    pieces = [piece for piece in pieces if piece is not None]
+    return "".join(pieces) if pieces else None

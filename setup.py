@@ -1,6 +1,7 @@
 """Builds the custom ops. The package's metadata is in pyproject.toml."""
 
 from pathlib import Path
+from shutil import rmtree
 
 from paddle.utils.cpp_extension import BuildExtension, CppExtension
 from setuptools import setup
@@ -11,7 +12,10 @@ class BuildOps(BuildExtension):
     def run(self) -> None:
         # Paddle's own run() adds a Python stub and renames the library; ops/paddle_device.py loads it.
         build_ext.run(self)
-        self._clean_intermediate_files()
+        # Paddle compiles inside the folder that becomes the wheel.
+        rmtree(Path(self.build_lib, self.build_temp), ignore_errors=True)
+        for record in Path(self.build_lib).rglob("version.txt"):
+            record.unlink()
 
 
 def files(*patterns: str) -> list[str]:

@@ -3,7 +3,8 @@
 from pathlib import Path
 from shutil import rmtree
 
-from paddle.utils.cpp_extension import BuildExtension, CppExtension
+import paddle
+from paddle.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
 from setuptools import setup
 from setuptools.command.build_ext import build_ext
 
@@ -22,14 +23,28 @@ def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("custom_ops").glob(pattern))
 
 
-ops = CppExtension(
-    name="fastdeploy_lite.model_executor.ops.fastdeploy_cpu_ops",
-    sources=files("paddle_binding.cc", "common/*.cc", "cpu_ops/*.cc"),
-    depends=files("**/*.h"),
-    # No -march: targets are chosen at run time. No contraction: every tile shape must round alike.
-    extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"],
+# No -march: targets are chosen at run time. No contraction: every tile shape must round alike.
+CXX_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+# Later GPUs compile the last one's PTX when they start.
+NVCC_FLAGS = ["-O3", *(f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 89, 90))]
+NVCC_FLAGS.append("-gencode=arch=compute_90,code=compute_90")
+
+sources = files("paddle_binding.cc", "common/*.cc", "cpu_ops/*.cc")
+shared = {"name": "fastdeploy_lite.model_executor.ops.fastdeploy_ops", "depends": files("**/*.h", "**/*.cuh")}
+if paddle.is_compiled_with_cuda():
+    ops = CUDAExtension(
+        sources=sources + files("gpu_ops/*.cu"),
+        extra_compile_args={"cxx": [*CXX_FLAGS, "-DFD_WITH_CUDA"], "nvcc": NVCC_FLAGS},
+        libraries=["cublasLt"],
+        **shared,
+    )
+else:
+    ops = CppExtension(sources=sources, extra_compile_args=CXX_FLAGS, **shared)
+# Paddle is imported before the library is, so the build machine's path to it need not be recorded. The GPU
+# build is made in place, and uses the CUDA libraries that Paddle brought.
+cuda_libraries = (
+    Path(paddle.__file__).parents[1].glob("nvidia/*/lib") if paddle.is_compiled_with_cuda() else []
 )
-# Paddle is imported before the library is, so the build machine's path to it need not be recorded.
-ops.runtime_library_dirs = []
+ops.runtime_library_dirs = list(map(str, cuda_libraries))
 
 setup(ext_modules=[ops], cmdclass={"build_ext": BuildOps.with_options(no_python_abi_suffix=False)})

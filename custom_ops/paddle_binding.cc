@@ -2,19 +2,29 @@
 //
 // post_process_normal is registered as a Paddle operator. The ops that run in every layer are plain
 // functions of the same module, because an operator call costs ten times as much.
+#include <atomic>
 #include <cstring>
 #include <string>
 #include <vector>
 
+#define PADDLE_NO_PYTHON
 #include "paddle/extension.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "pybind11/numpy.h"
 
 #include "common/c_api.h"
 
+// From paddle/utils/pybind.h, which in a GPU build would need the headers of every CUDA library and cuDNN.
+namespace paddle::pybind {
+paddle::Tensor& CastPyArg2Tensor(PyObject* object, Py_ssize_t position);
+}
+
 namespace {
 
 namespace py = pybind11;
+
+// Paddle's stream, learnt from the tensors, for the ops that take none.
+std::atomic<void*> stream{nullptr};
 
 FdArgument number(double value) { return {nullptr, -1, 0, value}; }
 
@@ -27,12 +37,15 @@ FdArgument unpack(const paddle::Tensor& tensor) {
   if (!tensor.is_dense_tensor() || dense->dims().size() < 1 || !dense->meta().is_contiguous()) {
     throw std::invalid_argument("a tensor must be dense and contiguous");
   }
+#ifdef PADDLE_WITH_CUDA
+  if (tensor.is_gpu()) stream = tensor.stream();
+#endif
   return array(dense->data(), dense->dims()[0], dense->numel() * phi::SizeOf(dense->dtype()));
 }
 
 FdArgument unpack(py::handle value) {
   if (PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr())) return number(value.cast<double>());
-  if (!py::isinstance<py::array>(value)) return unpack(value.cast<paddle::Tensor>());
+  if (!py::isinstance<py::array>(value)) return unpack(paddle::pybind::CastPyArg2Tensor(value.ptr(), 0));
   const auto host = py::reinterpret_borrow<py::array>(value);
   if (!(host.flags() & py::array::c_style)) throw std::invalid_argument("an array must be contiguous");
   return array(host.data(), host.shape(0), host.nbytes());
@@ -40,22 +53,23 @@ FdArgument unpack(py::handle value) {
 
 int64_t run(int target, int op, const std::vector<FdArgument>& arguments) {
   int64_t result = 0;
-  const char* error = fd_run(target, op, arguments.data(), arguments.size(), &result);
+  const char* error = fd_run(target, stream, op, arguments.data(), arguments.size(), &result);
   if (error) throw std::invalid_argument(error);
   return result;
 }
 
-int op_named(const char* name) {
-  int op = 0;
-  while (std::strcmp(fd_op_name(op), name) != 0) ++op;
-  return op;
+int index_of(const char* name, const char* (*name_at)(int)) {
+  for (int index = 0; name_at(index); ++index) {
+    if (std::strcmp(name_at(index), name) == 0) return index;
+  }
+  throw std::invalid_argument(std::string(name) + " is not in this build");
 }
 
 void post_process_normal(const paddle::Tensor& picks, const paddle::Tensor& markers,
                          const paddle::Tensor& texts, paddle::Tensor& slots, paddle::Tensor& history,
                          paddle::Tensor& outcomes, int count) {
-  static const int op = op_named("post_process_normal");
-  run(0, op,
+  run(index_of(slots.is_gpu() ? "cuda" : "portable", fd_target_name),
+      index_of("post_process_normal", fd_op_name),
       {number(count), unpack(picks), unpack(markers), unpack(texts), unpack(slots), unpack(history),
        unpack(outcomes)});
 }

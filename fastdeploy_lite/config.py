@@ -18,18 +18,23 @@ def _help(text: str) -> Meta:
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, _help("a Hugging Face model name or a folder")] = DEFAULT_MODEL
+    device: Annotated[Literal["auto", "cpu", "gpu"], _help("auto, cpu or gpu")] = "auto"
     max_model_len: Annotated[
         Positive | None, _help("most tokens in a prompt and its reply (the model's limit, if it fits)")
     ] = None
-    max_num_seqs: Annotated[Positive, _help("most replies being generated at once")] = 64
-    max_num_batched_tokens: Annotated[Positive, _help("most tokens in one step")] = 256
+    max_num_seqs: Annotated[
+        int, Meta(ge=0, le=65535), _help("most replies being generated at once (CPU 64, GPU 256)")
+    ] = 0
+    max_num_batched_tokens: Annotated[
+        int, Meta(ge=0, le=65535), _help("most tokens in one step (CPU 256, GPU 2048)")
+    ] = 0
     block_size: Annotated[int, Meta(ge=16, le=1024, multiple_of=16), _help("tokens in a cache block")] = 16
     num_gpu_blocks_override: Annotated[
         Positive | None, _help("cache blocks, on any device (sized from free memory)")
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _help("share of the memory left after the weights that the cache may grow to (0.5)"),
+        _help("share of the GPU to fill (0.9); on CPU, share of free memory for the cache (0.5)"),
     ] = None
     enable_prefix_caching: Annotated[bool, _help("reuse the cache of prompts that start alike")] = True
     cpu_threads: Annotated[

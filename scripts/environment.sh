@@ -1,6 +1,7 @@
 # Sourced by the other scripts. Each step runs again only when the files that it depends on change.
 #   .venv/serve  what the server needs, and no torch
 #   .venv/test   the test tools, on top of .venv/serve
+# PADDLE_CUDA=cu126 (or cu129, cu130) chooses the GPU install, and is remembered; PADDLE_CUDA= undoes it.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 serve_python=$root/.venv/serve/bin/python
@@ -28,17 +29,31 @@ when_changed() {
 
 site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
+install_locked_packages() {
+  local cuda lock=requirements/serve.lock
+  cuda=$(<.venv/paddle_cuda)
+  if [[ -z $cuda ]]; then
+    "$serve_python" -m pip install --no-deps -r $lock
+    return
+  fi
+  # The GPU build is only on Paddle's own index, and pins its own CUDA libraries.
+  grep -v ^paddlepaddle== $lock >.venv/serve/without_paddle.lock &&
+    "$serve_python" -m pip install --no-deps -r .venv/serve/without_paddle.lock &&
+    "$serve_python" -m pip install "$(sed -n 's/^paddlepaddle==/paddlepaddle-gpu==/p' $lock)" \
+      --index-url "https://www.paddlepaddle.org.cn/packages/stable/$cuda/"
+}
+
 install_server() {
   rm -rf .venv/serve .venv/test .venv/build_ops.done .venv/install_test_tools.done &&
     "${PYTHON:-python3}" -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Set PYTHON to 3.10 or later.")' &&
     "${PYTHON:-python3}" -m venv .venv/serve &&
-    "$serve_python" -m pip install --no-deps -r requirements/serve.lock &&
+    install_locked_packages &&
     echo "$root" >"$(site_packages "$serve_python")/checkout.pth"
 }
 
 build_ops() {
   command -v "${CXX:-g++}" || { echo "A C++ compiler is needed: install g++, or set CXX." && return 1; }
-  rm -rf build && "$serve_python" setup.py build_ext --inplace
+  rm -rf build && "$serve_python" setup.py build_ext --inplace && rm -rf build
 }
 
 install_test_tools() {
@@ -54,7 +69,10 @@ prepare() {
   {
     flock 9
     [[ -f $serve_python ]] || rm -f "$root/.venv/install_server.done"
-    when_changed install_server "Installing the server's packages (first run only)..." requirements/serve.lock
+    touch "$root/.venv/paddle_cuda"
+    [[ -v PADDLE_CUDA ]] && printf %s "$PADDLE_CUDA" >"$root/.venv/paddle_cuda"
+    when_changed install_server "Installing the server's packages (first run only)..." \
+      requirements/serve.lock .venv/paddle_cuda
     compgen -G "$root/fastdeploy_lite/model_executor/ops/*.so" >/dev/null || rm -f "$root/.venv/build_ops.done"
     when_changed build_ops "Building the custom ops (about a minute)..." setup.py custom_ops
     if [[ $1 == test ]]; then

@@ -8,10 +8,10 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache
-find custom_ops -type f -print0 | xargs -0 clang-format --dry-run --Werror
+find custom_ops -type f ! -name Makefile -print0 | xargs -0 clang-format --dry-run --Werror
 # Paddle's build silences all warnings, so they are checked here.
-strict=("${CXX:-g++}" -std=c++17 -O3 -Wall -Wextra -Werror)
-printf '%s\n' custom_ops/{common,cpu_ops}/*.cc | xargs -P "$(nproc)" -I {} "${strict[@]}" -c {} -o /dev/null
+make --silent -j"$(nproc)" -C custom_ops ../.venv/kernels/emulated.so
 paddle=$(site_packages "$serve_python")/paddle/include
-"${strict[@]}" -fsyntax-only -DPADDLE_EXTENSION_NAME=ops -isystem "$paddle" -isystem "$paddle/third_party" \
+"${CXX:-g++}" -std=c++17 -Wall -Wextra -Werror -fsyntax-only -DPADDLE_EXTENSION_NAME=ops \
+  -isystem "$paddle" -isystem "$paddle/third_party" \
   -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" custom_ops/paddle_binding.cc

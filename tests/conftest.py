@@ -1,35 +1,88 @@
+"""On a GPU host there is no Paddle, client or hub, so fixtures import those only when they are used."""
+
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-from fastdeploy_lite.model_executor.hub import locate_model
-from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, load_targets
-from tests.support.models import PLAIN_MODEL, write_thinking_model
-from tests.support.server import Server
+from fastdeploy_lite.model_executor.ops.native import NativeOps
+from tests.gpu.c_device import CDevice
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
+
+CPU_TARGETS = ["avx512_bf16", "avx2", "portable"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernels", help="test only these, without Paddle: cuda, emulated or a CPU target")
+
+
+def pytest_generate_tests(metafunc):
+    only = metafunc.config.getoption("kernels")
+    for fixture, names in (("device", [*CPU_TARGETS, "emulated"]), ("cpu_device", CPU_TARGETS)):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [only] if only else names, indirect=True)
+
+
+def paddle_device(target):
+    from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
+
+    if target not in cpu_targets():
+        pytest.skip(f"this processor cannot run {target}")
+    device = PaddleDevice(target)
+    device.kernels.use_threads(3)
+    return device
+
+
+@pytest.fixture
+def cpu_device(request):
+    return paddle_device(request.param)
+
+
+@pytest.fixture
+def device(request):
+    if request.param == "emulated" or request.config.getoption("kernels"):
+        return CDevice(request.param)
+    return paddle_device(request.param)
+
+
+@pytest.fixture(scope="session")
+def gpu_name(request):
+    return request.config.getoption("kernels") or "emulated"
+
+
+@pytest.fixture
+def reference(request):
+    """Without Paddle, the portable CPU kernels stand in: these tests hold them to the Paddle reference."""
+    if request.config.getoption("kernels"):
+        return NativeOps(CDevice("portable"), max_rows=700, max_picks=128)
+    from fastdeploy_lite.model_executor.ops.reference import ReferenceOps
+
+    return ReferenceOps(paddle_device("portable"))
 
 
 @pytest.fixture(scope="session")
 def plain_model():
+    from tests.support.models import PLAIN_MODEL, locate_model
+
     return locate_model(PLAIN_MODEL)
 
 
 @pytest.fixture(scope="session")
 def thinking_model(tmp_path_factory):
+    from tests.support.models import write_thinking_model
+
     return write_thinking_model(tmp_path_factory.mktemp("thinking model é"))
 
 
 @pytest.fixture(scope="session")
 def server(thinking_model):
+    from tests.support.server import Server
+
     with Server(thinking_model, "--served-model-name", "thinker", "--max-model-len", 2048) as server:
         yield server
-
-
-@pytest.fixture(params=["avx512_bf16", "avx2", "portable"])
-def device(request):
-    if request.param not in load_targets():
-        pytest.skip(f"this processor cannot run {request.param}")
-    device = PaddleDevice(request.param)
-    device.kernels.use_threads(3)
-    return device

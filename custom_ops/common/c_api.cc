@@ -1,9 +1,9 @@
 #include "c_api.h"
 
 #include <array>
-#include <utility>
+#include <mutex>
 
-#include "ops.h"
+#include "targets.h"
 
 namespace fd {
 namespace {
@@ -15,7 +15,7 @@ struct OpEntry {
 
 template <class Kind>
 Op read_op(const Arguments& arguments) {
-  const Kind op{{arguments}};
+  const Kind op{arguments};
   require(op.exhausted(), "the call", "has too many arguments");
   return op;
 }
@@ -27,15 +27,33 @@ constexpr auto list_ops(const std::variant<Kinds...>*) {
 
 constexpr auto kOps = list_ops(static_cast<const Op*>(nullptr));
 
+const std::vector<Target>& targets() {
+  static const std::vector<Target> available = [] {
+    std::vector<Target> found = cpu_targets();
+#ifdef FD_WITH_CUDA
+    if (cuda::is_available()) found.insert(found.begin(), {"cuda", cuda::compute});
+#endif
+    return found;
+  }();
+  return available;
+}
+
 }  // namespace
 }  // namespace fd
 
+const char* fd_target_name(int target) {
+  return size_t(target) < fd::targets().size() ? fd::targets()[target].name : nullptr;
+}
+
 const char* fd_op_name(int op) { return size_t(op) < fd::kOps.size() ? fd::kOps[op].name : nullptr; }
 
-const char* fd_run(int target, int op, const FdArgument* arguments, int count, int64_t* result) {
+const char* fd_run(int target, void* stream, int op, const FdArgument* arguments, int count,
+                   int64_t* result) {
   if (!fd_op_name(op) || !fd_target_name(target)) return "no such op or target";
+  static std::mutex threads_and_scratch;
+  std::lock_guard<std::mutex> lock(threads_and_scratch);
   try {
-    *result = fd::run_on_target(target, fd::kOps[op].read({arguments, count}));
+    *result = fd::targets()[target].compute(fd::kOps[op].read({arguments, count}), stream);
     return nullptr;
   } catch (const std::exception& error) {
     thread_local std::string message;

@@ -18,5 +18,7 @@ struct FdArgument {
 FD_EXPORT const char* fd_target_name(int target);
 FD_EXPORT const char* fd_op_name(int op);
 
-// Returns null, or a message that lasts until this thread's next call.
-FD_EXPORT const char* fd_run(int target, int op, const FdArgument* arguments, int count, int64_t* result);
+// Returns null, or a message that lasts until this thread's next call. The target "cuda" queues its work
+// on `stream`; the others ignore it.
+FD_EXPORT const char* fd_run(int target, void* stream, int op, const FdArgument* arguments, int count,
+                             int64_t* result);

@@ -13,6 +13,8 @@ namespace fd {
 
 using Bf16 = uint16_t;
 
+FD_INLINE constexpr int ceil_div(int64_t value, int unit) { return (value + unit - 1) / unit; }
+
 constexpr int kNoToken = -1;
 constexpr int kMaxStopTokens = 64;
 constexpr int kMaxBiases = 1024;

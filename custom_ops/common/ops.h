@@ -7,16 +7,43 @@
 
 namespace fd {
 
-constexpr int gated_outputs(int inner) { return (inner + kGateRun - 1) / kGateRun * 2 * kGateRun; }
+constexpr int gated_outputs(int inner) { return ceil_div(inner, kGateRun) * 2 * kGateRun; }
+
+FD_INLINE bool next_row_follows(const Table<const Row>& rows, int index) {
+  return index + 1 < rows.count && rows[index + 1].first_block == rows[index].first_block &&
+         rows[index + 1].position == rows[index].position + 1;
+}
+
+// An op that launches no kernel, and that a target may lack.
+struct HostOp : Arguments {};
+
+// Ops between these two are recorded, not run. Each must have run before with the same shapes, and its
+// buffers must outlive the last replay. The result is the graph's number.
+struct BeginCapture : HostOp {
+  static constexpr auto kName = "begin_capture";
+};
+struct EndCapture : HostOp {
+  static constexpr auto kName = "end_capture";
+};
+struct Replay : HostOp {
+  static constexpr auto kName = "replay";
+  int graph = integer("graph");
+};
+
+// The GPU's free bytes, or its total.
+struct DeviceMemory : HostOp {
+  static constexpr auto kName = "device_memory";
+  bool total = integer("total");
+};
 
 // Sets how many threads the CPU kernels use.
-struct UseThreads : Arguments {
+struct UseThreads : HostOp {
   static constexpr auto kName = "use_threads";
   int threads = integer("threads", 1, 1, 4096);
 };
 
 // Prepares a large, untouched buffer for the kernels.
-struct Reserve : Arguments {
+struct Reserve : HostOp {
   static constexpr auto kName = "reserve";
   Table<uint8_t> buffer = table<uint8_t>("buffer");
 };
@@ -89,7 +116,7 @@ struct Rotation : Arguments {
 
 struct PagedAttention : Arguments {
   Table<const Row> rows = records<const Row>("rows");
-  Table<const int32_t> blocks = records<const int32_t>("blocks");
+  Table<const int32_t> blocks = table<const int32_t>("blocks", kAny, 1);
   int kv_heads = integer("kv_heads", 1);
   int heads = integer("heads", 1, kv_heads);
   int head_dim = integer("head_dim", 16, 16, 256);
@@ -112,6 +139,8 @@ struct ProjectQkv : PagedAttention {
 // Causal grouped-query attention over the cache.
 struct Attend : PagedAttention {
   static constexpr auto kName = "attend";
+  // A hint: how many rows at the start have few neighbours in their sequence, as when decoding.
+  int lone_rows = integer("lone_rows", 0, 1, rows.count);
   Table<float> context = table<float>("context", rows.count, heads* head_dim);
 };
 
@@ -176,10 +205,8 @@ struct Score : Arguments {
   Table<Scores> scores = table<Scores>("scores", outcomes.count, 1);
 };
 
-using Op = std::variant<UseThreads, Reserve, Upload, Download, Pack, Embed, Rotation, ProjectQkv, Attend,
-                        AddProjection, AddGatedMlp, Logits, Sample, PostProcessNormal, Score>;
-
-// Defined by the device that this library is built for, along with fd_target_name.
-int64_t run_on_target(int target, const Op& op);
+using Op = std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, Upload, Download,
+                        Pack, Embed, Rotation, ProjectQkv, Attend, AddProjection, AddGatedMlp, Logits, Sample,
+                        PostProcessNormal, Score>;
 
 }  // namespace fd

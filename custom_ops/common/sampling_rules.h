@@ -1,9 +1,11 @@
-// The arithmetic of sampling that every device must share: penalties and keyed noise.
+// The arithmetic of sampling that every device must share: penalties, keyed noise and the draw.
 //
 // Each token draws an exponential waiting time, and the one with the highest probability over its time is
 // the sample. The time depends on (seed, choice, output position, token) alone, so a reply does not depend
 // on what else is in the batch, and a draft that uses the same noise tends to pick the same token.
 #pragma once
+
+#include <string.h>
 
 #include "layout.h"
 
@@ -44,6 +46,57 @@ FD_INLINE void token_to_noise(Unsigned& x, uint64_t key) {
     x ^= x >> 16;
   }
   x >>= 1;
+}
+
+struct Best {
+  int token;
+  float value;
+};
+
+// Positive floats order as their bits do.
+FD_INLINE float from_bits(int32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+FD_INLINE float just_above(float value) {
+  int32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return from_bits(bits + 1);
+}
+
+// The k-th highest probability, or anything between it and the next.
+template <class Candidates>
+FD_INLINE float floor_of_top(Candidates& candidates, int k) {
+  int32_t low = 0, high = 0x3f800001;  // just above 1
+  while (high - low > 1) {
+    const int32_t middle = low + (high - low) / 2;
+    const int count = candidates.count_from(from_bits(middle));
+    (count >= k ? low : high) = middle;
+    if (count == k) break;
+  }
+  return from_bits(low);
+}
+
+// Samples without sorting; `Candidates` is a device's passes over one row of logits.
+//
+// If the race's winner is outside the nucleus, so is every token no likelier, and the race is run again
+// without them. The times are keyed, so the result is that of one race within the nucleus.
+template <class Candidates>
+FD_INLINE int draw(Candidates& candidates, const Slot& slot, int length) {
+  const Best peak = candidates.highest();
+  if (slot.temperature < kGreedyBelow) return peak.token;
+  candidates.exponentiate(peak.value, slot.temperature);
+  float floor = slot.top_k > 0 ? floor_of_top(candidates, slot.top_k) : 0;
+  const float nucleus = slot.top_p < 1 ? slot.top_p * candidates.mass_from(floor) : 0;
+  if (floor < slot.min_p) floor = slot.min_p;
+  for (;;) {
+    const Best winner = candidates.race(floor, noise_key(slot, length));
+    if (!(winner.value > 0)) return peak.token;
+    floor = just_above(candidates[winner.token]);
+    if (slot.top_p >= 1 || candidates.mass_from(floor) < nucleus) return winner.token;
+  }
 }
 
 }  // namespace fd

@@ -16,11 +16,14 @@ inline void check_indices(const Embed& op) {
 }
 
 inline void check_indices(const PagedAttention& op) {
-  for (int i = 0; i < op.blocks.count; ++i) require_index(op.blocks[i], op.cache.count, "a block");
   for (int i = 0; i < op.rows.count; ++i) {
     const Row& row = op.rows[i];
     require_index(row.first_block, op.blocks.count, "a block list");
     require_index(row.position, int64_t(op.blocks.count - row.first_block) * op.block_size, "a position");
+    if (next_row_follows(op.rows, i)) continue;
+    for (int block = 0; block <= row.position / op.block_size; ++block) {
+      require_index(op.blocks[row.first_block + block], op.cache.count, "a block");
+    }
   }
 }
 

@@ -16,6 +16,7 @@
 
 #include "../common/post_process.h"
 #include "../common/sampling_rules.h"
+#include "../common/targets.h"
 #include "thread_pool.h"
 
 #define FD_PRAGMA(text) _Pragma(#text)
@@ -53,8 +54,6 @@ class Scratch {
   };
   std::vector<Line> lines_;
 };
-
-constexpr int ceil_div(int64_t value, int unit) { return (value + unit - 1) / unit; }
 
 namespace avx512_bf16 {
 int64_t compute(const Op& op);

@@ -2,20 +2,19 @@
 
 import logging
 import time
-from pathlib import Path
+from collections.abc import Callable
 
-from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
-from fastdeploy_lite.request import EngineLimits, Request, TokenOutput, Vocabulary
-from fastdeploy_lite.worker.cpu_model_runner import CPUModelRunner
+from fastdeploy_lite.request import EngineLimits, Request, TokenOutput
+from fastdeploy_lite.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
-        self._config = config
-        self._runner = runner = CPUModelRunner(config, folder, vocabulary)
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        config = runner.config
         self.reset()
         # No step can take longer than its tokens would one at a time.
         self.limits = EngineLimits(runner.max_model_len, self._warm_up() * config.max_num_batched_tokens)
@@ -31,7 +30,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every request and prefix: an interrupted step leaves blocks published but unwritten."""
-        self.resource_manager = ResourceManagerV1(self._config, self._runner.num_blocks)
+        self.resource_manager = ResourceManagerV1(self._runner.config, self._runner.num_blocks)
 
     def add(self, request: Request) -> None:
         self.resource_manager.add(request)
@@ -39,11 +38,13 @@ class Engine:
     def abort(self, request_id: int) -> None:
         self.resource_manager.remove(request_id)
 
-    def step(self) -> list[TokenOutput]:
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[TokenOutput]:
+        """`meanwhile` runs while a GPU computes, and may add and abort requests."""
         chunks = self.resource_manager.schedule()
         if not chunks:
             return []
         self._runner.forward(chunks)
+        meanwhile()
         outputs = self._runner.sample(chunks)
         self.resource_manager.commit(outputs)
         return outputs

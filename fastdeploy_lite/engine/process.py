@@ -9,12 +9,12 @@ from pathlib import Path
 
 import zmq
 
+from fastdeploy_lite.engine.engine import Engine
+from fastdeploy_lite.engine.loop import EngineLoop
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.inter_communicator import messages
 from fastdeploy_lite.inter_communicator.sockets import open_pair
 from fastdeploy_lite.metrics.logs import log_to_stderr
-
-HEARTBEAT_MILLISECONDS = 1000
 
 
 def exit_with_parent() -> None:
@@ -25,7 +25,7 @@ def exit_with_parent() -> None:
 
 def serve(socket: zmq.Socket[bytes]) -> None:
     # Paddle takes a second to import, which overlaps the parent's loading of the tokenizer.
-    from fastdeploy_lite.engine.engine import Engine
+    from fastdeploy_lite.worker.devices import start_runner
 
     # A signal to the whole group must let the parent drain. Paddle's import installs its own handlers.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -34,23 +34,13 @@ def serve(socket: zmq.Socket[bytes]) -> None:
     start = messages.to_engine.decode(socket.recv())
     assert isinstance(start, messages.Start)
     with startup_step("The engine could not start"):
-        engine = Engine(start.config, Path(os.fsdecode(start.folder)), start.vocabulary)
+        runner = start_runner(start.config, Path(os.fsdecode(start.folder)), start.vocabulary)
+        engine = Engine(runner)
     socket.send(messages.encode(messages.Ready(engine.limits)))
     gc.freeze()
-
+    loop = EngineLoop(engine, socket, overlap=runner.ASYNCHRONOUS)
     while True:
-        patience = 0 if engine.busy else HEARTBEAT_MILLISECONDS
-        while socket.poll(patience):
-            patience = 0
-            match messages.to_engine.decode(socket.recv()):
-                case messages.Add(requests):
-                    for request in requests:
-                        engine.add(request)
-                case messages.Abort(request_ids):
-                    for request_id in request_ids:
-                        engine.abort(request_id)
-        outputs = engine.step()
-        socket.send(messages.encode(messages.Stepped(outputs, engine.resource_manager.stats())))
+        loop.turn()
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply, Usage
 from fastdeploy_lite.request import Scores
 from fastdeploy_lite.sampling_params import SamplingParams
+from fastdeploy_lite.worker.devices import start_runner
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -51,7 +52,7 @@ class LLM:
         """`options` are the server's engine flags, such as `max_model_len=4096`."""
         config = Config.checked(model=fspath(model), **options)
         self._model = ServedModel(config)
-        self._engine = Engine(config, self._model.folder, self._model.vocabulary)
+        self._engine = Engine(start_runner(config, self._model.folder, self._model.vocabulary))
         self._processor = InputProcessor(self._model, config, self._engine.limits.max_model_len)
         self._lock = threading.Lock()
 

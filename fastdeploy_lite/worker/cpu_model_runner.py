@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice
+from fastdeploy_lite.model_executor.ops.device import Device
 from fastdeploy_lite.request import Vocabulary
 from fastdeploy_lite.worker import host
 from fastdeploy_lite.worker.model_runner import ModelRunner
@@ -16,8 +16,11 @@ DEFAULT_UTILIZATION = 0.5
 
 
 class CPUModelRunner(ModelRunner):
-    def __init__(self, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
-        device = PaddleDevice(config.cpu_target)
+    ASYNCHRONOUS = False
+    DEFAULT_SEQS = 64
+    DEFAULT_BATCHED_TOKENS = 256
+
+    def __init__(self, device: Device, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
         threads = config.cpu_threads or host.usable_cores()
         device.kernels.use_threads(threads)
         logger.info("Running the %s kernels on %d threads", device.target, threads)

@@ -1,12 +1,11 @@
 """Runs a step's chunks through the model. A subclass adds what is particular to its device."""
 
-import logging
 from abc import ABC, abstractmethod
-from array import array
-from itertools import repeat
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from fastdeploy_lite.config import Config
@@ -16,13 +15,13 @@ from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Device, Records
-from fastdeploy_lite.model_executor.ops.interface import Batch
+from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
 from fastdeploy_lite.request import Finish, Label, ThinkingEnd, TokenOutput, Vocabulary
 from fastdeploy_lite.sequence import Chunk
-
-logger = logging.getLogger(__name__)
+from fastdeploy_lite.worker.graphs import Graphs
+from fastdeploy_lite.worker.step_input import StepInput
 
 LEAST_PICKS = 32  # prompts are scored this many positions at a time, however few the slots
 LABELS, FINISHES, THINKING_ENDS = tuple(Label), tuple(Finish), tuple(ThinkingEnd)
@@ -33,7 +32,17 @@ def gigabytes(size: float) -> str:
 
 
 class ModelRunner(ABC):
+    ASYNCHRONOUS: ClassVar[bool]  # `forward` returns before the device has finished
+    DEFAULT_SEQS: ClassVar[int]
+    DEFAULT_BATCHED_TOKENS: ClassVar[int]
+
     def __init__(self, device: Device, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
+        self._device = device
+        self.config = config = replace(
+            config,
+            max_num_seqs=config.max_num_seqs or self.DEFAULT_SEQS,
+            max_num_batched_tokens=config.max_num_batched_tokens or self.DEFAULT_BATCHED_TOKENS,
+        )
         model = read_model_config(folder)
         if (config.max_model_len or 0) > model.max_position_embeddings:
             raise StartupError(
@@ -60,11 +69,9 @@ class ModelRunner(ABC):
         self._caches = self._decoder.new_caches(self.num_blocks)
 
         most_blocks = config.max_num_seqs * -(-self.max_model_len // config.block_size)
-        self._batch = Batch(
-            Records(device, layout.ROW, config.max_num_batched_tokens),
-            Records(device, layout.INDEX, most_blocks),
-        )
-        self._picks = Records(device, layout.PICK, self._max_picks)
+        self._input = StepInput(device, config.max_num_seqs, config.max_num_batched_tokens, most_blocks)
+        self._prompt_picks = Records(device, layout.PICK, self._max_picks)
+        self._graphs = Graphs(device)
         self._sampler = Sampler(device, vocabulary, config.max_num_seqs, self.max_model_len, self._max_picks)
 
     @abstractmethod
@@ -79,34 +86,21 @@ class ModelRunner(ABC):
         """The memory to give the cache, now that the weights are loaded."""
 
     def forward(self, chunks: list[Chunk]) -> None:
-        rows: list[tuple[int, int, int]] = []
-        blocks = array("i")
-        picks = []
-        unscored = []
-        for chunk in chunks:
-            sequence, start, end, admitted = chunk
+        for sequence, _, _, admitted in chunks:
             if admitted:
                 self._sampler.admit(sequence.slot, sequence.request, sequence.tokens)
-            if sequence.request.prompt_logprobs is not None:
-                unscored.append((chunk, len(rows)))
-            rows += zip(sequence.tokens[start:end], range(start, end), repeat(len(blocks)))
-            blocks += sequence.blocks
-            if chunk.samples:
-                picks.append((len(rows) - 1, sequence.slot, end))
-        self._batch.rows.write(np.array(rows, layout.ROW))
-        self._batch.blocks.write(np.frombuffer(blocks, layout.INDEX))
-        self._hidden = self._decoder.forward(self._batch, self._caches)
-        for chunk, first_row in unscored:
-            self._score_prompt(chunk, first_row)
-        if picks:
-            self._logits = self._decoder.logits(self._picks.write(np.array(picks, layout.PICK)), self._hidden)
+        batch = self._input.write(chunks)
+        if batch.rows.count == self._input.picks.count:
+            self._graphs.run(batch.rows.count, lambda: self._compute(batch, []))
+        else:
+            self._compute(batch, chunks)
 
     def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
         requests = [chunk.sequence.request for chunk in chunks if chunk.samples]
         if not requests:
             return []
-        self._sampler.sample(self._picks, self._logits)
-        self._sampler.post_process(self._picks)
+        self._sampler.sample(self._input.picks, self._logits)
+        self._sampler.post_process(self._input.picks)
         outcomes = self._sampler.outcomes(len(requests))
         scores = self._sampler.score(self._logits, [request.logprobs for request in requests])
         return [
@@ -114,14 +108,23 @@ class ModelRunner(ABC):
             for request, (token, label, finish, end), score in zip(requests, outcomes, scores, strict=True)
         ]
 
-    def _score_prompt(self, chunk: Chunk, first_row: int) -> None:
+    def _compute(self, batch: Batch, to_score: list[Chunk]) -> None:
+        hidden = self._decoder.forward(batch, self._caches)
+        first_row = 0
+        for chunk in to_score:
+            self._score_prompt(chunk, hidden, first_row)
+            first_row += chunk.end - chunk.start
+        if self._input.picks.count:
+            self._logits = self._decoder.logits(self._input.picks, hidden)
+
+    def _score_prompt(self, chunk: Chunk, hidden: Activation, first_row: int) -> None:
         sequence = chunk.sequence
         while positions := range(sequence.unscored.start, min(sequence.unscored.stop, chunk.end)):
             positions = positions[: self._max_picks]
             picks = [
                 (first_row + position - chunk.start, sequence.slot, position + 1) for position in positions
             ]
-            logits = self._decoder.logits(self._picks.write(np.array(picks, layout.PICK)), self._hidden)
+            logits = self._decoder.logits(self._prompt_picks.write(np.array(picks, layout.PICK)), hidden)
             self._sampler.propose([sequence.tokens[position + 1] for position in positions])
             scores = self._sampler.score(logits, [sequence.request.prompt_logprobs] * len(positions))
             sequence.prompt_scores += filter(None, scores)

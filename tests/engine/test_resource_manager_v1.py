@@ -102,7 +102,7 @@ TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
 
 
 def manager_with(*prompts, blocks):
-    manager = ResourceManagerV1(Config(block_size=BLOCK), blocks)
+    manager = ResourceManagerV1(Config(block_size=BLOCK, max_num_seqs=9, max_num_batched_tokens=99), blocks)
     for index, prompt in enumerate(prompts):
         manager.add(Request(index, prompt, max_tokens=4))
     return manager

@@ -193,6 +193,7 @@ def test_a_model_that_does_not_fit_is_one_line(plain_model, tmp_path):
     [
         (["--model", "./nowhere"], "./nowhere does not exist"),
         (["--block-size", 20], "--block-size: Expected `int` that's a multiple of 16"),
+        (["--device", "gpu"], "No GPU can be used"),
         (["--made-up"], "unrecognized arguments: --made-up"),
         (["--max-model-len", 9000], "the model's limit is 8,192"),
         (["--max-model-len", 100, "--num-gpu-blocks-override", 2], "holds 32 tokens"),

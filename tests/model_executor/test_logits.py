@@ -19,10 +19,10 @@ from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
 from fastdeploy_lite.model_executor.ops.native import NativeOps
-from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice
-from fastdeploy_lite.model_executor.ops.reference import ReferenceOps
+from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
+from fastdeploy_lite.model_executor.self_check import make_batch, make_picks, relative_error
+from tests.gpu.random_model import TINY, write_random_model
 from tests.support.models import LARGE_MODEL
-from tests.support.tensors import download, make_batch, make_picks, relative_error
 
 CHUNK, EVERY = 250, 10
 
@@ -40,18 +40,15 @@ def transformers_logits(folder, tokens, dtype):
         return model(torch.tensor([tokens]), logits_to_keep=kept, use_cache=False).logits[0].float().numpy()
 
 
-def our_logits(device, folder, tokens, ops=None):
-    native = ops is None
-    decoder = Decoder(
-        read_model_config(folder), Checkpoint(folder), ops or NativeOps(device, CHUNK, CHUNK), 16
-    )
+def our_logits(ops, folder, tokens):
+    device, decoder = ops.device, Decoder(read_model_config(folder), Checkpoint(folder), ops, 16)
     blocks = range(len(tokens) // 16 + 1)
     caches, pieces = decoder.new_caches(len(blocks)), []
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]
         picks = make_picks(device, [(row, 0, 0) for row in range(0, len(chunk), EVERY)])
         logits = decoder.logits(picks, decoder.forward(make_batch(device, (chunk, start, blocks)), caches))
-        pieces.append(download(device, logits, picks.count) if native else logits.numpy())
+        pieces.append(ops.read(logits, picks.count))
     return np.concatenate(pieces)
 
 
@@ -62,27 +59,27 @@ def divergences(logits, exact):
 
 def assert_closer_than_bf16_transformers(device, folder, tokens):
     exact, rounded = (transformers_logits(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
-    logits = our_logits(device, folder, tokens)
+    logits = our_logits(NativeOps(device, CHUNK, CHUNK), folder, tokens)
     ours, theirs = divergences(logits, exact), divergences(rounded, exact)
     print(f"KL from fp32: ours {ours.mean():.1e}, transformers in bf16 {theirs.mean():.1e}")
     assert ours.mean() < theirs.mean() and ours.max() < theirs.max()
     assert np.abs(logits - exact).max() < np.abs(rounded - exact).max()
 
 
-def test_smollm2_on_a_long_prompt(device, plain_model):
-    length = 300 if device.target == "portable" else 3000
-    assert_closer_than_bf16_transformers(device, plain_model, real_text(plain_model, length))
+def test_smollm2_on_a_long_prompt(cpu_device, plain_model):
+    length = 300 if cpu_device.target == "portable" else 3000
+    assert_closer_than_bf16_transformers(cpu_device, plain_model, real_text(plain_model, length))
 
 
-def test_smollm2_on_the_reference_ops(plain_model):
+def test_smollm2_on_the_reference_ops(reference, plain_model):
     tokens = real_text(plain_model, 300)
-    logits = our_logits(PaddleDevice(), plain_model, tokens, ReferenceOps())
+    logits = our_logits(reference, plain_model, tokens)
     assert relative_error(logits, transformers_logits(plain_model, tokens, torch.float32)) < 1e-4
 
 
 @pytest.mark.slow
 def test_smollm3_on_a_long_prompt():
-    folder, device = locate_model(LARGE_MODEL), PaddleDevice()
+    folder, device = locate_model(LARGE_MODEL), PaddleDevice(cpu_targets()[0])
     device.kernels.use_threads(2)
     assert_closer_than_bf16_transformers(device, folder, real_text(folder, 2500))
 
@@ -90,31 +87,14 @@ def test_smollm3_on_a_long_prompt():
 @pytest.fixture(scope="module", params=["Llama", "SmolLM3"])
 def random_model(request, tmp_path_factory):
     """Odd sizes, sharded files, an untied head or layers without RoPE."""
-    config = getattr(transformers, f"{request.param}Config")(
-        vocab_size=301,
-        hidden_size=96,
-        intermediate_size=177,
-        num_hidden_layers=5,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        initializer_range=0.15,
-        pad_token_id=0,
-        bos_token_id=1,
-        eos_token_id=2,
-        **({"head_dim": 48} if request.param == "Llama" else {}),
+    extra = {"head_dim": 48} if request.param == "Llama" else {}
+    return write_random_model(
+        tmp_path_factory.mktemp("random"), request.param, shard="300KB", **TINY, **extra
     )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
-    folder = tmp_path_factory.mktemp(request.param)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="300KB")
-    return folder
 
 
-def test_each_family_on_random_weights(device, random_model):
+def test_each_family_on_random_weights(device, reference, random_model):
     tokens = tuple(np.random.default_rng(0).integers(3, 301, 600).tolist())
     exact = transformers_logits(random_model, tokens, torch.float32)
-    assert relative_error(our_logits(device, random_model, tokens, ReferenceOps()), exact) < 1e-4
+    assert relative_error(our_logits(reference, random_model, tokens), exact) < 1e-4
     assert_closer_than_bf16_transformers(device, random_model, tokens)

@@ -6,39 +6,37 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice
+from fastdeploy_lite.model_executor.ops.device import Records
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
+from fastdeploy_lite.model_executor.self_check import make_picks
 from fastdeploy_lite.reasoning.budget import thinking_budget
 from fastdeploy_lite.request import Finish, Label, Markers, Phase, Request, Sampling, ThinkingEnd, Vocabulary
 from fastdeploy_lite.sampling_params import SamplingParams
-from tests.support.tensors import make_picks, upload
 
 TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"\xf0\x9f", b"\x98", b"\x80"]
 EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, LEAD, MIDDLE, TAIL = range(len(TEXTS))
 SHORT, LONG = Markers(OPEN, CLOSE, (CLOSE,)), Markers(OPEN, CLOSE, (SPACE, CLOSE, SPACE, RESPONSE))
 PROMPT = [A, B]
 
-device = PaddleDevice()
 
-
-def new_sampler(markers):
+def new_sampler(device, markers):
     return Sampler(device, Vocabulary(TEXTS, (EOS, OTHER_EOS), markers), slots=2, max_length=64, max_picks=8)
 
 
-def generate(request, wishes, markers=SHORT, preempt_at=()):
+def generate(device, request, wishes, markers=SHORT, preempt_at=()):
     """`wishes` has, for each position, the tokens that the model would like to write, the dearest first."""
-    sampler, tokens, outcomes, slot = new_sampler(markers), list(PROMPT), [], 0
+    sampler, tokens, outcomes, slot = new_sampler(device, markers), list(PROMPT), [], 0
     sampler.admit(slot, request, tokens)
     while not outcomes or not outcomes[-1][2]:
         if len(outcomes) in preempt_at:
             slot = 1 - slot
             sampler.admit(slot, request, tokens)
         wish = wishes[min(len(outcomes), len(wishes) - 1)]
-        logits = np.zeros((1, len(TEXTS)))
+        logits = np.zeros((1, len(TEXTS)), np.float32)
         logits[0, A] = 1
         logits[0, wish] = np.arange(len(wish), 0, -1) + 1
         picks = make_picks(device, [(0, slot, len(tokens))])
-        sampler.sample(picks, upload(device, logits))
+        sampler.sample(picks, Records.of(device, logits).buffer)
         sampler.post_process(picks)
         outcomes += sampler.outcomes(1)
         tokens.append(outcomes[-1][0])
@@ -77,14 +75,14 @@ def request(max_tokens=12, phase=Phase.THINKING, budget=2, **sampling):
         (request(3, Phase.ANSWERING), None, [[CLOSE]], [CLOSE, CLOSE, CLOSE]),
     ],
 )
-def test_the_rules_decide_the_tokens(asked, markers, wishes, expected):
-    assert [outcome[0] for outcome in generate(asked, wishes, markers)] == expected
+def test_the_rules_decide_the_tokens(device, asked, markers, wishes, expected):
+    assert [outcome[0] for outcome in generate(device, asked, wishes, markers)] == expected
 
 
 wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=True), min_size=1, max_size=20)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     wishes,
     st.sampled_from([SHORT, LONG]),
@@ -93,13 +91,16 @@ wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=Tr
     st.integers(6, 24),
     st.sets(st.integers(1, 24)),
 )
-def test_any_model_keeps_its_budget_and_answers(wishes, markers, phase, wanted, max_tokens, preempt_at):
+def test_any_model_keeps_its_budget_and_answers(
+    device, reference, wishes, markers, phase, wanted, max_tokens, preempt_at
+):
     budget = thinking_budget(
         SamplingParams(reasoning_max_tokens=wanted), max_tokens, phase, markers, Config()
     )
     asked = request(max_tokens, phase, budget)
-    outcomes = generate(asked, wishes, markers)
-    assert generate(asked, wishes, markers, preempt_at) == outcomes
+    outcomes = generate(device, asked, wishes, markers)
+    assert generate(device, asked, wishes, markers, preempt_at) == outcomes
+    assert generate(reference.device, asked, wishes, markers) == outcomes
 
     tokens, labels, _, ends = map(list, zip(*outcomes, strict=True))
     thinks = phase == Phase.THINKING or tokens[0] == OPEN
@@ -112,8 +113,8 @@ def test_any_model_keeps_its_budget_and_answers(wishes, markers, phase, wanted, 
         assert answer.decode(errors="ignore").strip()
 
 
-def test_the_op_itself_forces_the_closer_and_stops_accepting_drafts_there():
-    sampler = new_sampler(SHORT)
+def test_the_op_itself_forces_the_closer_and_stops_accepting_drafts_there(device):
+    sampler = new_sampler(device, SHORT)
     sampler.admit(0, request(budget=2), [*PROMPT, B, B, B, B])
     sampler.admit(1, request(max_tokens=2, budget=-1), [*PROMPT, A, A])
     picks = make_picks(

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from fastdeploy_lite.model_executor.ops.reference import sampling_probabilities, uniform_noise
+from fastdeploy_lite.model_executor.ops.device import Records
+from fastdeploy_lite.model_executor.ops.reference_sampling import keyed_sample, sampling_probabilities
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
+from fastdeploy_lite.model_executor.self_check import make_picks
 from fastdeploy_lite.request import Request, Sampling, Vocabulary
-from tests.support.tensors import make_picks, upload
 
 PROMPT, OUTPUT = [0, 1, 2], [2, 3, 3, 3]
 SETTINGS = [
@@ -27,7 +28,7 @@ def draw(device, logits, samplings, output=OUTPUT):
     for slot, sampling in enumerate(samplings):
         sampler.admit(slot, Request(slot, PROMPT, 10**6, sampling, choice=slot % 4), tokens)
     picks = make_picks(device, [(slot, slot, len(tokens)) for slot in range(count)])
-    sampler.sample(picks, upload(device, np.tile(logits, (count, 1))))
+    sampler.sample(picks, Records.of(device, np.tile(logits, (count, 1))).buffer)
     return [outcome[0] for outcome in sampler.outcomes(count)]
 
 
@@ -66,8 +67,7 @@ def test_the_sample_is_the_reference_s(device, settings, size):
     logits = np.random.default_rng(size).standard_normal(size, np.float32) * 3
     probabilities = sampling_probabilities(logits, Sampling(**settings), PROMPT, OUTPUT)
     seeds = [0, 1, 2, 3, 2**32, 2**63, 2**64 - 1, 12345]
-    noise = [uniform_noise(seed, i % 4, len(OUTPUT), size) for i, seed in enumerate(seeds)]
-    expected = [np.argmax(probabilities / -np.log1p(-v)) for v in noise]
+    expected = [keyed_sample(probabilities, seed, i % 4, len(OUTPUT)) for i, seed in enumerate(seeds)]
     assert draw(device, logits, [Sampling(seed=seed, **settings) for seed in seeds]) == expected
 
 
@@ -82,7 +82,7 @@ def test_scores_are_the_log_softmax(device, size):
     logits = np.random.default_rng(0).standard_normal((3, size), np.float32) * 5
     sampler = Sampler(device, Vocabulary([b"a"] * size, (), None), 3, 4, 3)
     sampler.propose([4, 5, 20])
-    few, unwanted, many = sampler.score(upload(device, logits), [0, None, 20])
+    few, unwanted, many = sampler.score(Records.of(device, logits).buffer, [0, None, 20])
     expected = special.log_softmax(logits.astype(np.float64), axis=1)
     assert (few.top_ids, unwanted) == ([], None)
     assert [few.logprob, many.logprob] == pytest.approx([expected[0, 4], expected[2, 20]], abs=1e-5)

@@ -9,13 +9,5 @@
 #include "sampling.h"
 
 int64_t compute(const Op& op) {
-  return std::visit(
-      [](const auto& kind) -> int64_t {
-        if constexpr (std::is_void_v<decltype(run(kind))>) {
-          return run(kind), 0;
-        } else {
-          return run(kind);
-        }
-      },
-      op);
+  return visit_op(op, [&](const auto& kind) { return run(kind); });
 }

@@ -12,8 +12,3 @@ FD_INLINE Bf16* page_of(const PagedAttention& op, const Row& row, int kv_head, i
   const int first_token = kv_head * op.block_size + position % op.block_size / kPageTokens * kPageTokens;
   return op.cache.row(block) + int64_t(2) * first_token * op.head_dim;
 }
-
-FD_INLINE bool next_row_follows(const Table<const Row>& rows, int index) {
-  return index + 1 < rows.count && rows[index + 1].first_block == rows[index].first_block &&
-         rows[index + 1].position == rows[index].position + 1;
-}

@@ -1,6 +1,8 @@
 // Buffers and threads: the ops that compute nothing.
 #pragma once
 
+inline void run(const HostOp&) { throw std::invalid_argument("the CPU has no such op"); }
+
 inline void run(const UseThreads& op) { set_thread_count(op.threads); }
 
 // Huge pages are a request: without them the kernels are the same, and loading is slower.

@@ -3,10 +3,20 @@
 
 #include "vector_math.h"
 
-struct Best {
-  int token;
-  float value;
-};
+// -log(1 - v) for a uniform v. Winners have small v, so that end is computed without cancellation.
+FD_INLINE Floats waiting_times(int first_token, uint64_t key) {
+  Words bits = Words(lane_numbers() + first_token);
+  token_to_noise(bits, key);
+  const Floats v = (to_floats(Ints(bits)) + 0.5f) * 0x1p-31f;
+  const Floats rest = (to_floats(Ints(bits ^ 0x7fffffffu)) + 0.5f) * 0x1p-31f;
+  const Ints power = (Ints(rest) - 0x3f3504f3) >> 23;  // leaves a mantissa between sqrt(1/2) and sqrt(2)
+  const Floats mantissa = Floats(Words(rest) - (Words(power) << 23));
+  const Floats below_one = power == 0 ? v : 1.f - mantissa;
+  const Floats ratio = below_one / (2.f - below_one), square = ratio * ratio;
+  Floats series = splat(2.f / 9);
+  for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fma(series, square, splat(term));
+  return fma(to_floats(power), splat(-0.693147181f), series * ratio);
+}
 
 // A working copy of one row of logits, padded with impossible tokens to whole vectors.
 class Candidates {
@@ -64,57 +74,21 @@ class Candidates {
     return mass;
   }
 
-  // The k-th highest value, or anything between it and the next. Positive floats order as their bits do.
-  float floor_of_top(int k) const {
-    int32_t low = 0, high = 0x3f800001;
-    while (high - low > 1) {
-      const int32_t middle = low + (high - low) / 2;
-      Ints counts{};
-      for (int i = 0; i < size_; i += kLanes) counts += (middle - 1 - load<Ints>(values_ + i)) >> 31;
-      const int count = -sum_of(to_floats(counts));
-      (count >= k ? low : high) = middle;
-      if (count == k) break;
-    }
-    return load<float>(&low);
+  int count_from(float floor) const {
+    Ints counts{};
+    for (int i = 0; i < size_; i += kLanes) counts = load_floats(values_ + i) >= floor ? counts + 1 : counts;
+    return sum_of(to_floats(counts));
+  }
+
+  Best race(float floor, uint64_t key) const {
+    return best([&](Floats weights, int first)
+                    FD_ALWAYS { return weights >= floor ? weights / waiting_times(first, key) : Floats{}; });
   }
 
  private:
   int size_;
   float* values_;
 };
-
-// -log(1 - v) for a uniform v. Winners have small v, so that end is computed without cancellation.
-FD_INLINE Floats waiting_times(int first_token, uint64_t key) {
-  Words bits = Words(lane_numbers() + first_token);
-  token_to_noise(bits, key);
-  const Floats v = (to_floats(Ints(bits)) + 0.5f) * 0x1p-31f;
-  const Floats rest = (to_floats(Ints(bits ^ 0x7fffffffu)) + 0.5f) * 0x1p-31f;
-  const Ints power = (Ints(rest) - 0x3f3504f3) >> 23;  // leaves a mantissa between sqrt(1/2) and sqrt(2)
-  const Floats mantissa = Floats(Words(rest) - (Words(power) << 23));
-  const Floats below_one = power == 0 ? v : 1.f - mantissa;
-  const Floats ratio = below_one / (2.f - below_one), square = ratio * ratio;
-  Floats series = splat(2.f / 9);
-  for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fma(series, square, splat(term));
-  return fma(to_floats(power), splat(-0.693147181f), series * ratio);
-}
-
-// Runs the race among the tokens that may be in the nucleus. If the winner is outside it, so is every
-// token no likelier, and the race is run again without them; the times are keyed, so the result is that of
-// one race within the nucleus.
-inline int draw(Candidates& candidates, Best peak, const Slot& slot, uint64_t key) {
-  candidates.exponentiate(peak.value, slot.temperature);
-  float floor = slot.top_k > 0 ? candidates.floor_of_top(slot.top_k) : 0;
-  const float nucleus = slot.top_p < 1 ? slot.top_p * candidates.mass_from(floor) : kInfinity;
-  floor = std::max(floor, slot.min_p);
-  for (;;) {
-    const Best winner = candidates.best([&](Floats weights, int first) FD_ALWAYS {
-      return weights >= floor ? weights / waiting_times(first, key) : Floats{};
-    });
-    if (!(winner.value > 0)) return peak.token;
-    floor = std::nextafter(candidates[winner.token], kInfinity);
-    if (slot.top_p >= 1 || candidates.mass_from(floor) < nucleus) return winner.token;
-  }
-}
 
 inline void apply_penalties(Candidates& logits, const Slot& slot, const int32_t* history, int length,
                             int vocabulary) {
@@ -143,9 +117,7 @@ inline int sample(const Sample& op, int index) {
   for (int token = 0; reply.must_be_visible() && token < vocabulary; ++token) {
     if (!reply.is_visible(token)) logits[token] = -kInfinity;
   }
-  const Best peak = logits.highest();
-  return slot.temperature < kGreedyBelow ? peak.token
-                                         : draw(logits, peak, slot, noise_key(slot, pick.length));
+  return draw(logits, slot, pick.length);
 }
 
 inline void run(const Sample& op) {

@@ -48,7 +48,9 @@ class ResourceManagerV1:
 
     def commit(self, outputs: list[TokenOutput]) -> None:
         for output in outputs:
-            sequence = self.running[output.request_id]
+            sequence = self.running.get(output.request_id)
+            if sequence is None:  # aborted during the step
+                continue
             if len(sequence.tokens) == len(sequence.request.prompt):
                 output.prompt = PromptReport(sequence.cached_tokens or 0, sequence.prompt_scores)
             sequence.tokens.append(output.token)

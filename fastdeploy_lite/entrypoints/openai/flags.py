@@ -46,7 +46,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> N
             options["action"] = argparse.BooleanOptionalAction
         elif isinstance(field.default, tuple):
             options |= {"nargs": "+", "action": "extend"}
-        elif field.default is not None:
+        elif field.default:
             options["help"] += f" ({field.default})"
         parser.add_argument(f"--{field.name.replace('_', '-')}", **options)
 

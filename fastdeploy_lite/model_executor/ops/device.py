@@ -5,7 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Buffer = Any  # a device array of [rows, bytes in a row]
+GPU_TARGET = "cuda"
+
+Buffer = Any  # a device array of [rows, bytes in a row], which can be sliced and reshaped in place
 Bf16 = NDArray[np.uint16]  # NumPy has no bf16, so these are its bits
 
 
@@ -14,6 +16,7 @@ def widen(bits: Bf16) -> NDArray[np.float32]:
 
 
 class Device(Protocol):
+    target: str
     kernels: Any
     """Has a function for each op in custom_ops/common/ops.h, which takes buffers, arrays and numbers."""
 
@@ -23,10 +26,10 @@ class Device(Protocol):
 class Records:
     """A device array whose address never changes, and how much of it was last written."""
 
-    def __init__(self, device: Device, dtype: np.dtype[Any], capacity: int) -> None:
+    def __init__(self, device: Device, dtype: np.dtype[Any], capacity: int, buffer: Buffer = None) -> None:
         self._kernels = device.kernels
         self._dtype = dtype
-        self.buffer = device.empty(capacity, dtype.itemsize)
+        self.buffer = device.empty(capacity, dtype.itemsize) if buffer is None else buffer
         self.count = 0
 
     @classmethod

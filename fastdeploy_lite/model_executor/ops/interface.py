@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_lite.model_executor.ops.device import Bf16, Records
+from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records
 
 # Each implementation owns the layout of these. An op may overwrite the `hidden` that it returns, and an
 # activation lasts until the op that made it is called again.
@@ -18,6 +18,7 @@ Activation = Any
 class Batch(NamedTuple):
     rows: Records  # of ROW
     blocks: Records  # of INDEX: each sequence's cache blocks, one sequence after another
+    lone_rows: int  # how many rows at the start are each their sequence's only one
 
 
 class AttentionShape(NamedTuple):
@@ -38,6 +39,12 @@ class Norm(NamedTuple):
 
 
 class Ops(Protocol):
+    device: Device  # where batches and picks must be
+
+    def activation(self, values: NDArray[np.float32]) -> Activation: ...
+
+    def read(self, activation: Activation, rows: int) -> NDArray[np.float32]: ...
+
     def weight(self, *parts: Bf16) -> Weight:
         """From matrices of [outputs, inputs], joined along their outputs."""
 

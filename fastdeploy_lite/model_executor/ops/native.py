@@ -18,11 +18,19 @@ class PackedWeight(NamedTuple):
 
 class NativeOps:
     def __init__(self, device: Device, max_rows: int, max_picks: int) -> None:
-        self._device = device
+        self.device = device
         self._kernels = device.kernels
         self._max_rows = max_rows
         self._max_picks = max_picks
-        self._activations: dict[tuple[str, int], Buffer] = {}
+        self._outputs: dict[tuple[str, int], Buffer] = {}
+
+    def activation(self, values: NDArray[np.float32]) -> Buffer:
+        return Records.of(self.device, np.ascontiguousarray(values, np.float32)).buffer
+
+    def read(self, activation: Buffer, rows: int) -> NDArray[np.float32]:
+        values = np.empty((rows, activation.shape[1] // 4), np.float32)
+        self._kernels.download(activation, values)
+        return values
 
     def weight(self, *parts: Bf16) -> PackedWeight:
         return PackedWeight(self._pack(parts, gated=False), sum(map(len, parts)), parts[0].shape[1])
@@ -32,18 +40,18 @@ class NativeOps:
         return PackedWeight(self._pack((gate, up), gated=True), 2 * (inner + -inner % GATE_RUN), inputs)
 
     def vector(self, values: NDArray[np.float32]) -> Buffer:
-        return Records.of(self._device, values[None]).buffer
+        return self.activation(values[None])
 
     def cache(self, shape: AttentionShape, blocks: int) -> Buffer:
         return self._reserved(blocks, shape.block_bytes)
 
     def embed(self, batch: Batch, embedding: PackedWeight) -> Buffer:
-        hidden = self._activation("hidden", embedding.inputs)
+        hidden = self._output("hidden", embedding.inputs)
         self._kernels.embed(batch.rows.count, batch.rows.buffer, *embedding, hidden)
         return hidden
 
     def rotation(self, batch: Batch, shape: AttentionShape, frequencies: Buffer) -> Buffer:
-        rotation = self._activation("rotation", shape.head_dim)
+        rotation = self._output("rotation", shape.head_dim)
         self._kernels.rotation(batch.rows.count, batch.rows.buffer, frequencies, rotation)
         return rotation
 
@@ -58,15 +66,15 @@ class NativeOps:
         rotation: Buffer,
         rotate: bool,
     ) -> Buffer:
-        qkv = self._activation("qkv", projection.outputs)
+        qkv = self._output("qkv", projection.outputs)
         self._kernels.project_qkv(
             *_paging(batch), *shape, cache, qkv, *projection, hidden, *norm, rotate, rotation
         )
         return qkv
 
     def attend(self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer) -> Buffer:
-        context = self._activation("context", shape.heads * shape.head_dim)
-        self._kernels.attend(*_paging(batch), *shape, cache, qkv, context)
+        context = self._output("context", shape.heads * shape.head_dim)
+        self._kernels.attend(*_paging(batch), *shape, cache, qkv, batch.lone_rows, context)
         return context
 
     def add_projection(
@@ -82,29 +90,29 @@ class NativeOps:
         return hidden
 
     def logits(self, picks: Records, hidden: Buffer, norm: Norm, head: PackedWeight) -> Buffer:
-        logits = self._activation("logits", head.outputs, self._max_picks)
+        logits = self._output("logits", head.outputs, self._max_picks)
         self._kernels.logits(picks.count, picks.buffer, *head, hidden, *norm, logits)
         return logits
 
     def _pack(self, parts: tuple[Bf16, ...], *, gated: bool) -> Buffer:
         size = 1
-        packed = self._device.empty(1, size)
+        packed = self.device.empty(1, size)
         while (needed := self._kernels.pack(packed, gated, *parts)) > size:
             size, packed = needed, self._reserved(1, needed)
         return packed
 
-    def _activation(self, name: str, width: int, rows: int | None = None) -> Buffer:
+    def _output(self, name: str, width: int, rows: int | None = None) -> Buffer:
         """Allocated once, so a step allocates nothing and can be captured in a graph."""
-        buffer = self._activations.get((name, width))
+        buffer = self._outputs.get((name, width))
         if buffer is None:
-            buffer = self._activations[name, width] = self._reserved(rows or self._max_rows, 4 * width)
+            buffer = self._outputs[name, width] = self._reserved(rows or self._max_rows, 4 * width)
         return buffer
 
     def _reserved(self, rows: int, row_bytes: int) -> Buffer:
-        buffer = self._device.empty(rows, row_bytes)
+        buffer = self.device.empty(rows, row_bytes)
         self._kernels.reserve(buffer)
         return buffer
 
 
-def _paging(batch: Batch) -> tuple[int, Buffer, int, Buffer]:
-    return batch.rows.count, batch.rows.buffer, batch.blocks.count, batch.blocks.buffer
+def _paging(batch: Batch) -> tuple[int, Buffer, Buffer]:
+    return batch.rows.count, batch.rows.buffer, batch.blocks.buffer

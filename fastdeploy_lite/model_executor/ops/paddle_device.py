@@ -1,6 +1,7 @@
 """The custom ops on Paddle's memory."""
 
 import warnings
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,13 +9,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from fastdeploy_lite.errors import StartupError
-from fastdeploy_lite.model_executor.ops.device import Buffer
+from fastdeploy_lite.model_executor.ops.device import GPU_TARGET, Buffer
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "No ccache found")
     import paddle
 
-LIBRARY = f"{__package__}.fastdeploy_cpu_ops"
+LIBRARY = f"{__package__}.fastdeploy_ops"
 
 
 @cache
@@ -32,14 +33,25 @@ def _post_process_normal(count: int, *tensors: Buffer) -> None:
     paddle._C_ops._run_custom_op("post_process_normal", *tensors, count)
 
 
+def cpu_targets() -> list[str]:
+    return [target for target in load_targets() if target != GPU_TARGET]
+
+
+def on_cpu() -> AbstractContextManager[object]:
+    """Plain Paddle code runs on the GPU by default, whose libraries take seconds to start."""
+    guard: AbstractContextManager[object] = paddle.device.device_guard("cpu")
+    return guard
+
+
 class PaddleDevice:
-    def __init__(self, target: str | None = None) -> None:
+    def __init__(self, target: str) -> None:
         targets = load_targets()
-        self.target = target or next(iter(targets))
-        if self.target not in targets:
-            raise StartupError(f"This processor cannot run the {target} kernels, only {', '.join(targets)}.")
-        self.kernels: Any = SimpleNamespace(**targets[self.target])
+        if target not in targets:
+            raise StartupError(f"This machine cannot run the {target} kernels, only {', '.join(targets)}.")
+        self.target = target
+        self._place = "gpu" if target == GPU_TARGET else "cpu"
+        self.kernels: Any = SimpleNamespace(**targets[target])
         self.kernels.post_process_normal = _post_process_normal
 
     def empty(self, rows: int, row_bytes: int) -> Buffer:
-        return paddle.empty([rows, row_bytes], "uint8")
+        return paddle.empty([rows, row_bytes], "uint8", device=self._place)

@@ -1,15 +1,12 @@
 """The ops in plain fp32 Paddle: slow, short, and the oracle for the kernels."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fastdeploy_lite.model_executor.ops.device import Bf16, Records, widen
+from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records, widen
 from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm
-from fastdeploy_lite.request import Sampling
 
 
 def _normed(hidden: Tensor, norm: Norm) -> Tensor:
@@ -28,6 +25,15 @@ def _cache_rows(
 
 
 class ReferenceOps:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def activation(self, values: NDArray[np.float32]) -> Tensor:
+        return paddle.to_tensor(values, "float32")
+
+    def read(self, activation: Tensor, rows: int) -> NDArray[np.float32]:
+        return np.array(activation[:rows])
+
     def weight(self, *parts: Bf16) -> Tensor:
         return paddle.to_tensor(widen(np.concatenate(parts)))
 
@@ -96,49 +102,3 @@ class ReferenceOps:
 
     def logits(self, picks: Records, hidden: Tensor, norm: Norm, head: Tensor) -> Tensor:
         return _normed(hidden.gather(_indices(picks.read()["row"])), norm) @ head.T
-
-
-def sampling_probabilities(
-    raw_logits: NDArray[np.float32], sampling: Sampling, prompt: Sequence[int], output: Sequence[int]
-) -> NDArray[np.float64]:
-    """What the `sample` op draws from when nothing is forced or banned."""
-    size = len(raw_logits)
-    bias = np.zeros(size)
-    bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-    logits = paddle.to_tensor(raw_logits + bias)
-    seen = paddle.to_tensor(np.bincount([*prompt, *output], minlength=size) > 0)
-    counts = paddle.to_tensor(np.bincount(np.array(output, int), minlength=size).astype(np.float64))
-    repeated = paddle.where(
-        logits > 0, logits / sampling.repetition_penalty, logits * sampling.repetition_penalty
-    )
-    logits = paddle.where(seen, repeated, logits)
-    logits -= sampling.presence_penalty * counts.clip(max=1) + sampling.frequency_penalty * counts
-
-    order = logits.argsort(descending=True, stable=True)
-    weights = paddle.nn.functional.softmax(logits.gather(order) / (sampling.temperature or 1))
-    weights = weights[: (sampling.top_k or size) if sampling.temperature else 1]
-    kept = (weights.cumsum() - weights < sampling.top_p * weights.sum()) & (
-        weights >= sampling.min_p * weights[0]
-    )
-    probabilities = np.zeros(size)
-    probabilities[order.numpy()[: len(weights)]] = (weights * kept.astype("float64")).numpy()
-    return probabilities / float(probabilities.sum())
-
-
-def uniform_noise(seed: int, choice: int, position: int, size: int) -> NDArray[np.float64]:
-    """Each token's keyed number v. The sample is the token with the highest probability / -log(1 - v)."""
-
-    def mix(x: int) -> int:
-        x = (x + 0x9E3779B97F4A7C15) % 2**64
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-        return x ^ x >> 31
-
-    key = mix(mix(seed) ^ (choice << 32 | position))
-    bits = np.arange(size, dtype=np.uint32)
-    for half in (key % 2**32, key >> 32):
-        bits ^= np.uint32(half)
-        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
-    return ((bits >> 1) + 0.5) / 2**31

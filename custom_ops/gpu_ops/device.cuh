@@ -1,0 +1,95 @@
+// What every kernel file shares: launching, scratch memory and reductions.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "../common/targets.h"
+#include "platform.cuh"
+
+namespace fd::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+template <class... Parameters, class... Values>
+void launch(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
+            const Values&... values) {
+  start_kernel(kernel, grid, threads, 0, stream, values...);
+  check(cudaGetLastError());
+}
+
+// Device memory that only grows. An outgrown allocation is kept, because a graph may still point at it.
+template <class T>
+class Scratch {
+ public:
+  T* get(size_t count) {
+    if (count > count_) {
+      const size_t larger = std::max(count, 2 * count_);
+      check(cudaMalloc(&data_, larger * sizeof(T)));
+      count_ = larger;
+    }
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void* data_ = nullptr;
+  size_t count_ = 0;
+};
+
+__device__ __forceinline__ float widen(Bf16 value) { return __uint_as_float(uint32_t(value) << 16); }
+__device__ __forceinline__ Bf16 narrow(float value) { return pack_bf16(value, 0); }
+
+// Over each aligned run of Lanes lanes; every lane gets the result.
+template <int Lanes, class T, class Combine>
+__device__ __forceinline__ T reduce_lanes(T value, Combine combine) {
+  FD_UNROLL for (int distance = Lanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// Every thread must call it, and every thread gets the same result.
+template <class T, class Combine>
+__device__ T reduce_block(T value, Combine combine) {
+  __shared__ T of_warp[kWarp];
+  value = reduce_lanes<kWarp>(value, combine);
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Largest {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return b > a ? b : a;
+  }
+};
+
+int64_t run(const Pack& op, cudaStream_t stream);
+void run(const Embed& op, cudaStream_t stream);
+void run(const Rotation& op, cudaStream_t stream);
+void run(const ProjectQkv& op, cudaStream_t stream);
+void run(const Attend& op, cudaStream_t stream);
+void run(const AddProjection& op, cudaStream_t stream);
+void run(const AddGatedMlp& op, cudaStream_t stream);
+void run(const Logits& op, cudaStream_t stream);
+void run(const Sample& op, cudaStream_t stream);
+void run(const PostProcessNormal& op, cudaStream_t stream);
+void run(const Score& op, cudaStream_t stream);
+
+}  // namespace fd::cuda

@@ -1,0 +1,242 @@
+#undef _FORTIFY_SOURCE  // it forbids a jump to another stack
+#include <setjmp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+#include "../product.cuh"
+
+namespace fd::cuda {
+namespace {
+
+constexpr int kMostThreads = 1024;
+constexpr int kStackBytes = 64 << 10;
+constexpr int kPoison = 0xff;  // NaN as a float or a bf16, and -1 as an index
+
+struct Copy {
+  void* to;
+  uint4 bytes;
+};
+
+struct Thread {
+  jmp_buf resume;
+  bool started, finished;
+  int exchanges;
+  std::vector<Copy> pending_copies;
+};
+
+struct Barrier {
+  int living, arrived, round;
+
+  void release_if_complete() {
+    if (arrived > 0 && arrived == living) arrived = 0, ++round;
+  }
+};
+
+Thread threads[kMostThreads];
+Barrier block_barrier, warp_barriers[kMostThreads / kWarp];
+char mailboxes[kMostThreads / kWarp][2][kWarp][32];
+std::vector<uint4> shared_memory;
+const std::function<void()>* current_kernel;
+jmp_buf scheduler;
+bool progressed;
+cudaGraph_t capturing = nullptr;
+
+void expect(bool holds, const char* complaint) {
+  if (holds) return;
+  fprintf(stderr, "CUDA emulator: %s\n", complaint);
+  abort();
+}
+
+__attribute__((noinline)) void yield() {
+  if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+void wait_at(Barrier& barrier) {
+  const int round = barrier.round;
+  ++barrier.arrived;
+  progressed = true;
+  barrier.release_if_complete();
+  while (barrier.round == round) yield();
+}
+
+// A coroutine serves the same thread of every block.
+void serve() {
+  for (;; yield()) {
+    (*current_kernel)();
+    threads[threadIdx.x].finished = progressed = true;
+    for (Barrier* barrier : {&block_barrier, &warp_barriers[threadIdx.x / kWarp]}) {
+      --barrier->living;
+      barrier->release_if_complete();
+    }
+  }
+}
+
+__attribute__((noinline)) void resume(int index) {
+  threadIdx = dim3(index, 0, 0);
+  if (_setjmp(scheduler)) return;
+  Thread& thread = threads[threadIdx.x];
+  if (thread.started) _longjmp(thread.resume, 1);
+  thread.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
+  makecontext(&context, serve, 0);
+  setcontext(&context);
+}
+
+// Each warp runs as far as it can before the next starts, which exposes a missing barrier between warps.
+void run_block() {
+  const int count = blockDim.x;
+  memset(shared_memory.data(), kPoison, shared_memory.size() * sizeof(uint4));
+  block_barrier = {count, 0, 0};
+  for (int i = 0; i < count; ++i) {
+    threads[i].finished = false, threads[i].exchanges = 0;
+    warp_barriers[i / kWarp] = {std::min(kWarp, count - i / kWarp * kWarp), 0, 0};
+  }
+  while (block_barrier.living > 0) {
+    bool any_progress = false;
+    for (int first = 0; first < count; first += kWarp) {
+      do {
+        progressed = false;
+        for (int i = first; i < std::min(count, first + kWarp); ++i) {
+          if (!threads[i].finished) resume(i);
+        }
+        any_progress |= progressed;
+      } while (progressed);
+    }
+    expect(any_progress, "threads wait at different barriers");
+  }
+}
+
+float half_of(uint32_t pair, int index) { return widen(pair >> 16 * index); }
+
+cudaError_t unless_capturing() { return capturing ? cudaErrorStreamCaptureUnsupported : cudaSuccess; }
+
+}  // namespace
+
+void enqueue(std::function<void()> work) { capturing ? capturing->push_back(std::move(work)) : work(); }
+
+void run_grid(dim3 grid, int count, int shared_bytes, const std::function<void()>& kernel) {
+  expect(count > 0 && count <= kMostThreads && grid.x * grid.y * grid.z > 0 && grid.y < 65536 &&
+             grid.z < 65536 && shared_bytes <= 99 << 10,
+         "a launch is outside the limits of sm_89");
+  gridDim = grid, blockDim = dim3(count), current_kernel = &kernel;
+  shared_memory.resize(shared_bytes / sizeof(uint4) + 1);
+  for (unsigned i = 0; i < grid.x * grid.y * grid.z; ++i) {
+    blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
+    run_block();
+  }
+}
+
+void __syncthreads() { wait_at(block_barrier); }
+
+void* dynamic_shared() { return shared_memory.data(); }
+
+// Two mailboxes take turns, since no lane can be more than one exchange ahead.
+const char* exchange(const void* mine, size_t bytes) {
+  const int warp = threadIdx.x / kWarp;
+  auto& mailbox = mailboxes[warp][threads[threadIdx.x].exchanges++ % 2];
+  expect(warp_barriers[warp].living == kWarp, "a warp-wide instruction lacks some lanes");
+  memcpy(mailbox[threadIdx.x % kWarp], mine, bytes);
+  wait_at(warp_barriers[warp]);
+  return mailbox[0];
+}
+
+uint32_t pack_bf16(float low, float high) {
+  const auto round = [](float value) {
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  struct Fragments {
+    uint32_t a[4], b[2];
+  };
+  const Fragments mine{{a[0], a[1], a[2], a[3]}, {b0, b1}};
+  const char* lanes = exchange(&mine, sizeof mine);
+  const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    for (int holder = 0; holder < 4; ++holder) {
+      const auto row = same_bits<Fragments>(lanes + 32 * (4 * g + holder));
+      const auto column = same_bits<Fragments>(lanes + 32 * (4 * (2 * t + i % 2) + holder));
+      for (int k = 0; k < 4; ++k)
+        sums[i] += half_of(row.a[i / 2 + k / 2 * 2], k % 2) * half_of(column.b[k / 2], k % 2);
+    }
+  }
+}
+
+void load_matrices(uint32_t (&words)[4], const void* row, bool transposed) {
+  const uint4 mine = load_once(row);
+  const char* rows = exchange(&mine, sizeof mine);
+  const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const auto at = [&](int i, int j) -> uint32_t {
+      return same_bits<Bf16>(rows + 32 * (8 * matrix + (transposed ? j : i)) + 2 * (transposed ? i : j));
+    };
+    words[matrix] = at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+  }
+}
+
+// The target is spoilt at once and filled only at the wait, so reading it too early or too late shows.
+void copy_async(void* shared, const void* global, bool real) {
+  threads[threadIdx.x].pending_copies.push_back({shared, real ? load_once(global) : uint4{}});
+  memset(shared, kPoison, sizeof(uint4));
+}
+
+void await_copies() {
+  for (const Copy& copy : threads[threadIdx.x].pending_copies) *static_cast<uint4*>(copy.to) = copy.bytes;
+  threads[threadIdx.x].pending_copies.clear();
+}
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  *data = memset(aligned_alloc(256, ceil_div(bytes, 256) * size_t(256)), kPoison, bytes);
+  return unless_capturing();
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return unless_capturing(); }
+
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                              size_t rows, int, cudaStream_t) {
+  for (size_t row = 0; row < rows; ++row) {
+    memcpy(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch, width);
+  }
+  return unless_capturing();
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t, int) {
+  capturing = new std::vector<std::function<void()>>;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  *graph = capturing;
+  capturing = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+  for (const auto& work : *graph) work();
+  return cudaSuccess;
+}
+
+// Stands in for blas.cu.
+void multiply_many(const Bf16* inputs, int rows, const Matrix& weight, void* out, bool bf16_out, bool add,
+                   cudaStream_t) {
+  enqueue([=] {
+    for (int64_t i = 0; i < int64_t(rows) * weight.outputs; ++i) {
+      const Bf16 *x = inputs + i / weight.outputs * weight.stride, *w = weight.row(i % weight.outputs);
+      float sum = add ? static_cast<float*>(out)[i] : 0;
+      for (int k = 0; k < weight.stride; ++k) sum += widen(x[k]) * widen(w[k]);
+      if (bf16_out) {
+        static_cast<Bf16*>(out)[i] = narrow(sum);
+      } else {
+        static_cast<float*>(out)[i] = sum;
+      }
+    }
+  });
+}
+
+}  // namespace fd::cuda

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# What Debian or Ubuntu needs to build the server (`build`), or only to run it (`run`). Needs root.
+set -euo pipefail
+packages=(ca-certificates libgomp1 python3)
+[[ ${1:-build} == build ]] && packages+=(g++ make python3-dev python3-venv)
+apt-get update
+DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends "${packages[@]}"
+apt-get clean

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Builds, tests and benchmarks the CUDA kernels on a GPU host that has no Paddle and no network.
+# The host needs nvcc, make, and a python3 with torch, transformers, scipy, pytest and hypothesis.
+#
+#   scripts/test_gpu.sh fetch [PYTHON_VERSION]  where there is a network: fills .wheels/, to be copied along
+#   scripts/test_gpu.sh [cuda]                  on the GPU host
+#   scripts/test_gpu.sh avx2                    the same harness on CPU kernels and a tiny model
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+kernels=${1:-cuda}
+
+if [[ $kernels == fetch ]]; then
+  exec "$python" -m pip download --quiet --only-binary=:all: --python-version "${2:-3.12}" \
+    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels msgspec pydantic
+fi
+export PYTHONPATH=$PWD:$PWD/.venv/wheels PYTHONUNBUFFERED=1
+"$python" -c 'import msgspec, pydantic' 2>/dev/null ||
+  "$python" -m pip install --quiet --no-index --find-links .wheels --target .venv/wheels msgspec pydantic
+
+pytest=("$python" -m pytest --quiet --tb=short --kernels "$kernels")
+op_tests=(tests/model_executor/test_{ops,sampling,post_process_normal}.py)
+status=0
+if [[ $kernels == cuda ]]; then
+  ARCHS=$("$python" -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
+  export ARCHS
+fi
+"${pytest[@]}" -rP "${op_tests[@]}" tests/gpu | grep -v '^___' || status=1
+
+if [[ $kernels == cuda ]]; then
+  # Without torch's allocator each buffer is an allocation of its own, so an overrun is seen.
+  for tool in memcheck racecheck; do
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 60 compute-sanitizer --tool $tool --error-exitcode 1 \
+      --kernel-name kns=2fd4cuda "${pytest[@]}" tests/gpu -k start_up_check_passes || status=1
+  done
+fi
+timeout 240 "$python" -m tests.gpu.benchmark "$kernels" || status=1
+exit $status

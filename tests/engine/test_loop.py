@@ -1,0 +1,38 @@
+import pytest
+import zmq
+
+from fastdeploy_lite.engine.loop import EngineLoop
+from fastdeploy_lite.inter_communicator import messages
+from fastdeploy_lite.request import Request, Sampling
+from tests.gpu.c_device import CDevice
+from tests.gpu.random_model import TINY, run_to_the_end, start_engine, write_random_model
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_messages_between_forward_and_sample_change_no_reply(tmp_path, overlap):
+    engine = start_engine(
+        CDevice("portable"), write_random_model(tmp_path, **TINY), max_model_len=64, max_num_seqs=2
+    )
+    requests = [
+        Request(index, [5 + index] * 20, 8, Sampling(seed=index, ignore_eos=True)) for index in range(3)
+    ]
+    expected = [[output.token for output in reply] for reply in run_to_the_end(engine, requests)]
+    sent = {
+        0: messages.Add(requests[:2]),
+        2: messages.Abort([0]),
+        3: messages.Add(requests[2:]),
+        12: messages.Abort([]),
+    }
+    replies = [[], [], []]
+    with zmq.Context() as context, context.socket(zmq.PAIR) as ours, context.socket(zmq.PAIR) as theirs:
+        ours.bind("inproc://loop")
+        theirs.connect("inproc://loop")
+        loop = EngineLoop(engine, theirs, overlap=overlap)
+        for turn in range(13):
+            if turn in sent:
+                ours.send(messages.encode(sent[turn]))
+            loop.turn()
+            for output in messages.from_engine.decode(ours.recv()).outputs:
+                replies[output.request_id].append(output.token)
+    assert replies == [expected[0][: 2 + overlap], *expected[1:]]
+    assert engine.resource_manager.stats().cache_usage == 0

@@ -1,0 +1,130 @@
+"""The engine on random weights, beside the device's limits and transformers. scripts/test_gpu.sh runs it."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from fastdeploy_lite.request import Request, Sampling
+from tests.gpu.c_device import CDevice
+from tests.gpu.random_model import SMOLLM3_3B, TINY, start_engine, write_random_model
+
+
+def seconds(work, repeats, warm_up=3):
+    times = []
+    for _ in range(warm_up + repeats):
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[warm_up:])
+
+
+def limits(place, side):
+    """Bytes a second of a copy, reads and writes both counted, and operations a second of a bf16 product."""
+    source = torch.randn(8 * side, side, device=place)
+    target, square = torch.empty_like(source), source[:side].bfloat16()
+    copy, product = seconds(lambda: target.copy_(source), 10), seconds(lambda: square @ square, 10)
+    return 2 * source.nbytes / copy, 2 * side**3 / product
+
+
+def admit(engine, streams, context, tokens):
+    engine.reset()
+    for index, prompt in enumerate(np.random.default_rng().integers(5, 300, (streams, context)).tolist()):
+        engine.add(
+            Request(index, prompt, tokens, Sampling(seed=index, temperature=0.6, top_p=0.95, ignore_eos=True))
+        )
+    while engine.busy and len(engine.step()) < streams:
+        pass
+
+
+def sampling_seconds(engine):
+    """Of the two ops alone, on the last step's logits."""
+    runner = engine._runner
+
+    def sample():
+        for _ in range(10):
+            runner._sampler.sample(runner._input.picks, runner._logits)
+            runner._sampler.post_process(runner._input.picks)
+
+    return seconds(sample, 3) / 10
+
+
+@torch.no_grad()
+def transformers_seconds(model, streams, context, steps, compiled):
+    """Of a prefill and of a greedy decode step, with a static cache."""
+    cache = transformers.StaticCache(config=model.config, max_cache_len=context + steps + 8)
+    prompts = torch.randint(5, 300, (streams, context), device=model.device)
+
+    def prefill():
+        cache.reset()
+        model(prompts, past_key_values=cache, logits_to_keep=1)
+
+    def decode(tokens, position):
+        return model(tokens, position_ids=position, past_key_values=cache).logits.argmax(-1)
+
+    prefill_seconds = seconds(prefill, 3, warm_up=1)
+    step = torch.compile(decode, mode="reduce-overhead", dynamic=False) if compiled else decode
+    tokens, position = prompts[:, -1:].clone(), torch.full((1, 1), context - 1, device=model.device)
+    return prefill_seconds, steps and seconds(lambda: tokens.copy_(step(tokens, position.add_(1))), steps)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", help='"cuda", or a CPU target to try this script on a tiny model')
+    parser.add_argument(
+        "--no-peer", action="store_true", help="skip transformers, which takes minutes to compile"
+    )
+    options = parser.parse_args()
+    device = CDevice(options.device)
+    real = device.place == "cuda"
+    shape, side, steps = (SMOLLM3_3B, 8192, 50) if real else (TINY, 256, 5)
+    bandwidth, peak = limits(device.place, side)
+    name = torch.cuda.get_device_name() if real else options.device
+    print(f"{name}: copy {bandwidth / 1e9:,.0f} GB/s, bf16 product {peak / 1e12:,.2f} TFLOP/s", flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_random_model(Path(scratch), place=device.place, **shape)
+        engine = start_engine(
+            device, folder, max_model_len=2304, max_num_seqs=64, max_num_batched_tokens=2048
+        )
+        peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
+            device.place
+        )
+    config, weights = peer.config, peer.num_parameters()
+    layers, hidden = config.num_hidden_layers, config.hidden_size
+    cached_bytes = 4 * layers * hidden * config.num_key_value_heads // config.num_attention_heads
+
+    rows = {"one stream": (1, 128), "64 streams": (64, 512), "prefill": (1, 2048)}
+    for row, (streams, context) in rows.items():
+        if row == "prefill":
+            took = seconds(lambda: admit(engine, streams, context, 1), 5)  # noqa: B023
+            work = 2 * (weights - config.vocab_size * hidden) + 2 * layers * hidden * context
+            print(
+                f"{row}: {context / took:,.0f} tokens/s, {work * context / took / peak:.0%} of the bf16 peak"
+            )
+        else:
+            admit(engine, streams, context, 1000)
+            took = seconds(engine.step, steps)
+            share = (2 * weights + streams * context * cached_bytes) / took / bandwidth
+            sampling = sampling_seconds(engine) / took
+            print(f"{row}: {streams / took:,.0f} tokens/s, {share:.0%} of the copy rate", end=", ")
+            print(f"{sampling:.1%} in sampling")
+    for row, (streams, context) in {}.items() if options.no_peer else rows.items():
+        prefill, decode = transformers_seconds(
+            peer, streams, context, steps * (row != "prefill"), compiled=real
+        )
+        print(
+            f"{row}, transformers: {streams / decode if decode else context / prefill:,.0f} tokens/s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

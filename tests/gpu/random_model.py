@@ -1,0 +1,60 @@
+"""A checkpoint of random weights, and the engine on it. Neither needs Paddle, a tokenizer or a network."""
+
+import torch
+import transformers
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.engine.engine import Engine
+from fastdeploy_lite.request import Markers, Vocabulary
+from fastdeploy_lite.worker.cpu_model_runner import CPUModelRunner
+from fastdeploy_lite.worker.gpu_model_runner import GPUModelRunner
+
+EOS, OPEN, CLOSE = 2, 3, 4
+SMOLLM3_3B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+}
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 96,
+    "intermediate_size": 177,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.15,
+}
+
+
+def write_random_model(folder, family="SmolLM3", place="cpu", shard="5GB", **shape):
+    config = getattr(transformers, f"{family}Config")(
+        pad_token_id=0, bos_token_id=1, eos_token_id=EOS, **shape
+    )
+    torch.manual_seed(0)
+    with torch.device(place):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def start_engine(device, folder, **options):
+    size = transformers.AutoConfig.from_pretrained(folder).vocab_size
+    vocabulary = Vocabulary([b"a"] * size, (EOS,), Markers(OPEN, CLOSE, (CLOSE,)))
+    runner = GPUModelRunner if device.target == "cuda" else CPUModelRunner
+    return Engine(runner(device, Config(**options), folder, vocabulary))
+
+
+def run_to_the_end(engine, requests):
+    outputs = {request.id: [] for request in requests}
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        for output in engine.step():
+            outputs[output.request_id].append(output)
+    return list(outputs.values())

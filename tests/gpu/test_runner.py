@@ -1,0 +1,131 @@
+"""The real scheduler, runner and decoder through the C interface: on a GPU in SmolLM3-3B's shape."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from fastdeploy_lite.errors import StartupError
+from fastdeploy_lite.model_executor.self_check import check_kernels
+from fastdeploy_lite.request import Label, Phase, Request, Sampling
+from tests.gpu.c_device import CDevice
+from tests.gpu.random_model import (
+    CLOSE,
+    EOS,
+    SMOLLM3_3B,
+    TINY,
+    run_to_the_end,
+    start_engine,
+    write_random_model,
+)
+
+# As many as leave both the few-row and the many-row products to be replayed.
+BUDGETS = [0, 1, 2, 7, 11, -1, 3, 4, 5, 6]
+
+
+@pytest.fixture
+def gpu(gpu_name):
+    return CDevice(gpu_name)
+
+
+@pytest.fixture(scope="module")
+def folder(gpu_name, tmp_path_factory):
+    place, shape = ("cuda", SMOLLM3_3B) if gpu_name == "cuda" else ("cpu", TINY)
+    return write_random_model(tmp_path_factory.mktemp("random"), place=place, **shape)
+
+
+def requests():
+    rng, bias = np.random.default_rng(0), {CLOSE: -100.0, EOS: -100.0}
+    return [
+        Request(
+            id=index,
+            prompt=rng.integers(5, 300, 150 if index == 3 else 3 + index).tolist(),
+            max_tokens=24 - index,
+            sampling=Sampling(seed=index, top_p=0.95, logit_bias=bias),
+            phase=Phase.THINKING,
+            thinking_budget=budget,
+            logprobs=0,
+        )
+        for index, budget in enumerate(BUDGETS)
+    ]
+
+
+def count_calls(device, *ops):
+    calls = Counter()
+    for op in ops:
+
+        def counted(*values, op=op, kernel=getattr(device.kernels, op)):  # noqa: B008
+            calls[op] += 1
+            return kernel(*values)
+
+        setattr(device.kernels, op, counted)
+    return calls
+
+
+@pytest.mark.parametrize("blocks", [64, 14], ids=["roomy", "preempted"])
+def test_budgets_are_exact_and_logprobs_are_transformers_s_under_graph_replay(gpu, folder, blocks):
+    calls = count_calls(gpu, "replay")
+    engine = start_engine(
+        gpu, folder, max_num_batched_tokens=256 if blocks > 14 else 64, num_gpu_blocks_override=blocks
+    )
+    replies = run_to_the_end(engine, requests())
+    assert calls["replay"] >= 12 and bool(engine.resource_manager.stats().preemptions) == (blocks == 14)
+    thoughts = [[output.label for output in reply].count(Label.THINKING) for reply in replies]
+    assert thoughts == [19 if budget < 0 else budget for budget in BUDGETS]
+    assert all(
+        reply[budget].token == CLOSE for reply, budget in zip(replies, BUDGETS, strict=True) if budget >= 0
+    )
+
+    def transformers_logprobs(dtype):
+        model, found = (
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(gpu.place),
+            [],
+        )
+        for request, reply in zip(requests(), replies, strict=True):
+            tokens = torch.tensor(request.prompt + [output.token for output in reply], device=gpu.place)
+            with torch.no_grad():
+                logprobs = model(tokens[None, :-1]).logits[0].float().log_softmax(-1)
+            found += logprobs.gather(1, tokens[1:, None])[-len(reply) :, 0].tolist()
+        return np.array(found)
+
+    exact, rounded = transformers_logprobs(torch.float32), transformers_logprobs(torch.bfloat16)
+    ours = np.array([output.scores.logprob for reply in replies for output in reply])
+    print(f"Mean error: ours {abs(ours - exact).mean():.4f}, bf16 {abs(rounded - exact).mean():.4f}")
+    assert abs(ours - exact).mean() < abs(rounded - exact).mean()
+
+
+def test_a_decode_step_makes_one_copy_in_and_one_out(gpu, folder):
+    calls = count_calls(gpu, "upload", "download", "replay", "attend")
+    engine = start_engine(gpu, folder, max_model_len=64, max_num_seqs=2)
+    for index in range(2):
+        engine.add(Request(index, [7, 8, 9], 20, Sampling(ignore_eos=True)))
+    for _ in range(4):
+        calls.clear()
+        engine.step()
+    assert calls == {"upload": 1, "replay": 1, "download": 1}
+
+
+def test_the_start_up_check_passes(gpu, reference):
+    check_kernels(gpu, reference)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "embed",
+        "rotation",
+        "project_qkv",
+        "attend",
+        "add_projection",
+        "add_gated_mlp",
+        "logits",
+        "post_process_normal",
+        "score",
+    ],
+)
+def test_the_start_up_check_refuses_a_kernel_that_does_nothing(gpu, reference, op):
+    setattr(gpu.kernels, op, lambda *values: 0)
+    with pytest.raises(StartupError, match="does not match the reference"):
+        check_kernels(gpu, reference)

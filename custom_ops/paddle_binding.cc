@@ -9,7 +9,6 @@
 
 #define PADDLE_NO_PYTHON
 #include "paddle/extension.h"
-#include "paddle/phi/core/dense_tensor.h"
 #include "pybind11/numpy.h"
 
 #include "common/c_api.h"
@@ -33,14 +32,13 @@ FdArgument array(const void* data, int64_t rows, int64_t bytes) {
 }
 
 FdArgument unpack(const paddle::Tensor& tensor) {
-  const auto* dense = static_cast<const phi::DenseTensor*>(tensor.impl().get());
-  if (!tensor.is_dense_tensor() || dense->dims().size() < 1 || !dense->meta().is_contiguous()) {
+  if (!tensor.is_dense_tensor() || tensor.dims().size() < 1 || !tensor.is_contiguous()) {
     throw std::invalid_argument("a tensor must be dense and contiguous");
   }
 #ifdef PADDLE_WITH_CUDA
   if (tensor.is_gpu()) stream = tensor.stream();
 #endif
-  return array(dense->data(), dense->dims()[0], dense->numel() * phi::SizeOf(dense->dtype()));
+  return array(tensor.data(), tensor.dims()[0], tensor.numel() * phi::SizeOf(tensor.dtype()));
 }
 
 FdArgument unpack(py::handle value) {
@@ -67,17 +65,17 @@ int index_of(const char* name, const char* (*name_at)(int)) {
 
 void post_process_normal(const paddle::Tensor& picks, const paddle::Tensor& markers,
                          const paddle::Tensor& texts, paddle::Tensor& slots, paddle::Tensor& history,
-                         paddle::Tensor& outcomes, int count) {
+                         paddle::Tensor& outcomes, const paddle::Tensor& mask_rows, int count) {
   run(index_of(slots.is_gpu() ? "cuda" : "portable", fd_target_name),
       index_of("post_process_normal", fd_op_name),
       {number(count), unpack(picks), unpack(markers), unpack(texts), unpack(slots), unpack(history),
-       unpack(outcomes)});
+       unpack(outcomes), unpack(mask_rows)});
 }
 
 }  // namespace
 
 PD_BUILD_OP(post_process_normal)
-    .Inputs({"picks", "markers", "texts", "slots", "history", "outcomes"})
+    .Inputs({"picks", "markers", "texts", "slots", "history", "outcomes", "mask_rows"})
     .Attrs({"count: int"})
     .Outputs({"slots_out", "history_out", "outcomes_out"})
     .SetInplaceMap({{"slots", "slots_out"}, {"history", "history_out"}, {"outcomes", "outcomes_out"}})

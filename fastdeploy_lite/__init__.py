@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastdeploy_lite.entrypoints.llm import LLM
-    from fastdeploy_lite.sampling_params import SamplingParams
+    from fastdeploy_lite.sampling_params import GuidedDecodingParams, SamplingParams
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "GuidedDecodingParams", "SamplingParams"]
 
-_HOMES = {"LLM": "entrypoints.llm", "SamplingParams": "sampling_params"}
+_HOMES = {
+    "LLM": "entrypoints.llm",
+    "GuidedDecodingParams": "sampling_params",
+    "SamplingParams": "sampling_params",
+}
 
 
 def __getattr__(name: str) -> Any:

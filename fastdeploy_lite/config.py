@@ -53,6 +53,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     reasoning_effort_base: Annotated[
         Positive, _help("what reasoning_effort is a share of when a request has no max_tokens")
     ] = 8192
+    tool_call_parser: Annotated[
+        Literal["hermes", "smollm3", "qwen", "qwen3", "ernie-x1", "ernie-45-vl-thinking"] | None,
+        _help("the format of tool calls (found from the vocabulary)"),
+    ] = None
+    guided_decoding_backend: Annotated[Literal["auto", "xgrammar"], _help("both mean xgrammar")] = "auto"
+    grammar_timeout: Annotated[
+        float, Meta(gt=0, le=3600), _help("seconds that a grammar may take to compile")
+    ] = 20
     chat_template: Annotated[str | None, _help("a Jinja file, or a template's text (the model's own)")] = None
     default_stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...], _help("stop strings for requests that give none")

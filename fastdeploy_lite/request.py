@@ -1,15 +1,21 @@
 """What the engine is asked and what it answers. Everything here is already validated and in token ids."""
 
+import json
 from enum import IntEnum
+from typing import Any
 
 from msgspec import Struct
+
+from fastdeploy_lite.errors import RequestError
 
 MAX_STOP_TOKENS = 64
 MAX_BIASES = 1024
 MAX_BAD_WORD_TOKENS = 2048
 MAX_MARKER_TOKENS = 32
 MAX_TOP_LOGPROBS = 20
+MAX_CONSTRAINT_CHARACTERS = 2**20
 UNLIMITED = -1
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
 
 class Phase(IntEnum):
@@ -25,12 +31,15 @@ class Label(IntEnum):
     MARKER = 1
     THINKING = 2
     ANSWER = 3
+    TOOL_CALL = 4
 
 
 class Finish(IntEnum):
     UNFINISHED = 0
     STOP = 1
     LENGTH = 2
+    COMPLETE = 3  # the grammar is finished
+    STUCK = 4  # the grammar allows no token
 
 
 class ThinkingEnd(IntEnum):
@@ -53,6 +62,33 @@ class Vocabulary(Struct, frozen=True):
     token_bytes: list[bytes]  # by id; empty for a token that shows no text
     eos_ids: tuple[int, ...]
     markers: Markers | None  # None: the model cannot reason
+    call_ids: tuple[int, ...] = ()  # CALL_START and CALL_END, if each is one token
+
+
+class ConstraintKind(IntEnum):
+    JSON = 0
+    REGEX = 1
+    CHOICE = 2
+    GRAMMAR = 3
+    STRUCTURAL_TAG = 4
+    TOOL_CALLS = 5
+
+
+class Constraint(Struct, frozen=True):
+    """The one part of a request that only the engine can judge."""
+
+    kind: ConstraintKind
+    source: str  # as JSON
+    param: str  # the field that errors name
+
+    @classmethod
+    def of(cls, kind: ConstraintKind, source: Any, param: str) -> "Constraint":
+        text = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
+        if len(text) > MAX_CONSTRAINT_CHARACTERS:
+            raise RequestError(
+                f"{param} is over the limit of {MAX_CONSTRAINT_CHARACTERS:,} characters.", param
+            )
+        return cls(kind, text, param)
 
 
 class Sampling(Struct, frozen=True):
@@ -83,6 +119,9 @@ class Request(Struct, frozen=True):
     thinking_budget: int = 0
     logprobs: int | None = None  # how many alternatives; None: no log-probabilities at all
     prompt_logprobs: int | None = None
+    answer_format: Constraint | None = None
+    tool_calls: Constraint | None = None
+    must_call: bool = False
 
 
 class Scores(Struct, frozen=True, array_like=True):

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic_core import from_json
 
-from fastdeploy_lite.request import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from fastdeploy_lite.request import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Constraint, ConstraintKind
 
 MAX_CHOICES = 128
 
@@ -69,8 +70,54 @@ class GenerationFields(Fields):
     ignore_eos: bool = False
 
 
+def _as_json(value: Any) -> Any:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+
+
+class GuidedDecodingParams(Fields):
+    """The shape of the answer. Exactly one kind is set."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
+
+    # A schema, its text, or a Pydantic model. BaseModel has a method called json.
+    json_schema: Annotated[dict[str, Any] | StrictBool | None, BeforeValidator(_as_json)] = Field(
+        None, alias="json"
+    )
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
+    structural_tag: Annotated[dict[str, Any] | None, BeforeValidator(_as_json)] = None
+    param: str = Field("guided_decoding", repr=False)  # the field that errors name
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> "GuidedDecodingParams":
+        if len(self._kinds()) != 1:
+            raise ValueError(
+                "set exactly one of json, json_object, regex, choice, grammar and structural_tag"
+            )
+        return self
+
+    def constraint(self) -> Constraint:
+        return Constraint.of(*self._kinds()[0], self.param)
+
+    def _kinds(self) -> list[tuple[ConstraintKind, Any]]:
+        kinds = [
+            (ConstraintKind.JSON, self.json_schema),
+            (ConstraintKind.JSON, {"type": "object"} if self.json_object else None),
+            (ConstraintKind.REGEX, self.regex),
+            (ConstraintKind.CHOICE, self.choice),
+            (ConstraintKind.GRAMMAR, self.grammar),
+            (ConstraintKind.STRUCTURAL_TAG, self.structural_tag),
+        ]
+        return [(kind, source) for kind, source in kinds if source is not None]
+
+
 class SamplingParams(GenerationFields):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
+    guided_decoding: GuidedDecodingParams | None = None

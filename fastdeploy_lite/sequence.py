@@ -2,15 +2,30 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from fastdeploy_lite.request import Request, Scores
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_lite.request import Request, Scores, TokenOutput
+
+
+class Follower(Protocol):
+    """A request's `Guide`, as the layers below it see it."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    def mask(self) -> NDArray[np.uint32] | None: ...
+
+    def follow(self, output: TokenOutput) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     tokens: list[int]  # all that are known: the prompt, then the output
+    guide: Follower | None = None
     computed: int = 0  # how many of them have keys and values in `blocks`
     slot: int = -1
     blocks: "array[int]" = field(default_factory=lambda: array("i"))

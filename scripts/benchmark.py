@@ -38,6 +38,7 @@ class Stream:
 class Server:
     name: str
     url: str
+    extra: str  # JSON fields to add to each request
 
     def open(self, path: str, body: Json | None = None) -> Any:
         headers = {
@@ -50,7 +51,11 @@ class Server:
         with self.open("/v1/models") as response:
             model = json.load(response)["data"][0]["id"]
         with ThreadPoolExecutor(len(bodies)) as threads:
-            return list(threads.map(self._stream, [{"model": model, **body} for body in bodies]))
+            return list(
+                threads.map(
+                    self._stream, [{"model": model, **body, **json.loads(self.extra)} for body in bodies]
+                )
+            )
 
     def _stream(self, body: Json) -> Stream:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
@@ -198,10 +203,14 @@ def main() -> None:
     parser.add_argument(
         "--seed", type=int, help="of the prompts; a repeated seed finds them in the prefix cache"
     )
+    parser.add_argument(
+        "--extra", action="append", default=[], metavar="NAME=JSON", help="more request fields"
+    )
     options = parser.parse_args()
+    extras = dict(each.split("=", 1) for each in options.extra)
 
     servers = [
-        Server(name, url.removesuffix("/").removesuffix("/v1"))
+        Server(name, url.removesuffix("/").removesuffix("/v1"), extras.get(name, "{}"))
         for name, _, url in (each.partition("=") for each in options.servers)
     ]
     workloads = Workloads(read_questions(options.prompts), options)

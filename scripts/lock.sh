@@ -3,5 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 compile=(uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate "$@")
-"${compile[@]}" pyproject.toml --output-file requirements/serve.lock
+# xgrammar declares these two, which come to 5 GB, and works without them.
+"${compile[@]}" pyproject.toml --excludes <(printf 'torch\ntriton\n') --output-file requirements/serve.lock
 "${compile[@]}" --group test --constraints requirements/serve.lock --output-file requirements/test.lock

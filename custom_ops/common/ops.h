@@ -182,12 +182,16 @@ struct Sampling : Arguments {
   Table<Slot> slots = table<Slot>("slots", kAny, 1);
   Table<int32_t> history = table<int32_t>("history", slots.count);
   Table<Outcome> outcomes = table<Outcome>("outcomes", picks.count, 1);
+  // For a pick whose answer a grammar holds, its row of `masks`; else negative.
+  Table<const int32_t> mask_rows = table<const int32_t>("mask_rows", picks.count, 1);
 };
 
 // Writes each pick's sample to `outcomes`, and leaves the logits as they are.
 struct Sample : Sampling {
   static constexpr auto kName = "sample";
   Table<const float> logits = table<const float>("logits", picks.count, texts.count);
+  Table<const uint32_t> masks =
+      table<const uint32_t>("masks", kAny, ceil_div(texts.count, 32));  // a bit a token
 };
 
 // Advances each slot's thinking state over its samples: forces think_end_id when reasoning_index has run

@@ -10,6 +10,12 @@ FD_INLINE Reply reply_at(const Sampling& op, const Pick& pick) {
   return Reply(op.slots[pick.slot], op.markers[0], op.texts.data, op.history.row(pick.slot), pick.length);
 }
 
+// The tokens that a pick's grammar allows, or null.
+FD_INLINE const uint32_t* mask_of(const Sample& op, int index, const Reply& reply) {
+  return op.mask_rows[index] < 0 || reply.state().need_think_end ? nullptr
+                                                                 : op.masks.row(op.mask_rows[index]);
+}
+
 // Commits the picks of the slot whose first pick is `first`; for any other pick it does nothing. A later
 // pick counts only if the draft token that it was computed from is the token just committed.
 FD_INLINE void commit_slot(const Sampling& op, int first) {
@@ -23,7 +29,7 @@ FD_INLINE void commit_slot(const Sampling& op, int first) {
       outcome.label = kRejected;
       continue;
     }
-    outcome = reply.advance(outcome.token);
+    outcome = reply.advance(outcome.token, op.mask_rows[i] >= 0);
     int32_t& drafted = op.history.row(slot)[op.picks[i].length];
     accepting = outcome.finish == kUnfinished && drafted == outcome.token;
     drafted = outcome.token;

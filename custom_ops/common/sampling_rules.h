@@ -5,6 +5,7 @@
 // on what else is in the batch, and a draft that uses the same noise tends to pick the same token.
 #pragma once
 
+#include <float.h>
 #include <string.h>
 
 #include "layout.h"
@@ -79,13 +80,19 @@ FD_INLINE float floor_of_top(Candidates& candidates, int k) {
   return from_bits(low);
 }
 
-// Samples without sorting; `Candidates` is a device's passes over one row of logits.
+// Samples without sorting; `Candidates` is a device's passes over one row of logits. Bans give way if they
+// would leave nothing that the grammar allows.
 //
 // If the race's winner is outside the nucleus, so is every token no likelier, and the race is run again
 // without them. The times are keyed, so the result is that of one race within the nucleus.
-template <class Candidates>
-FD_INLINE int draw(Candidates& candidates, const Slot& slot, int length) {
-  const Best peak = candidates.highest();
+template <class Candidates, class Fill>
+FD_INLINE int draw(Candidates& candidates, const Slot& slot, int length, Fill fill) {
+  fill(/*with_bans=*/true);
+  Best peak = candidates.highest();
+  if (!(peak.value >= -FLT_MAX)) {
+    fill(/*with_bans=*/false);
+    peak = candidates.highest();
+  }
   if (slot.temperature < kGreedyBelow) return peak.token;
   candidates.exponentiate(peak.value, slot.temperature);
   float floor = slot.top_k > 0 ? floor_of_top(candidates, slot.top_k) : 0;

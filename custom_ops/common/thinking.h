@@ -35,6 +35,11 @@ class Reply {
     return spent || state_.closer_cursor > 0 ? markers_.closer[state_.closer_cursor] : kNoToken;
   }
 
+  // A model that may open the block itself still may under a grammar.
+  FD_INLINE int opener() const {
+    return state_.may_open && state_.reasoning_index != 0 ? markers_.think_start_id : kNoToken;
+  }
+
   // The last token of a reply that has thought and not yet answered cannot be spent on whitespace.
   FD_INLINE bool must_be_visible() const {
     return state_.owes_answer && state_.length + 1 == slot_.max_length;
@@ -47,8 +52,7 @@ class Reply {
 
   template <class Ban>
   FD_INLINE void for_each_banned(Ban ban) const {
-    const bool can_open = state_.may_open && state_.reasoning_index != 0;
-    if (!can_open && markers_.think_start_id != kNoToken) ban(markers_.think_start_id);
+    if (opener() == kNoToken && markers_.think_start_id != kNoToken) ban(markers_.think_start_id);
     if (!state_.need_think_end) {
       const bool too_short = state_.length < slot_.min_length;
       if (markers_.think_end_id != kNoToken) ban(markers_.think_end_id);
@@ -64,8 +68,9 @@ class Reply {
     }
   }
 
-  // Takes the sampled token, or the one that the rules put in its place, and labels it.
-  FD_INLINE Outcome advance(int sampled) {
+  // Takes the sampled token, or the one that the rules put in its place, and labels it. Stop tokens do not
+  // cut `constrained` text short.
+  FD_INLINE Outcome advance(int sampled, bool constrained = false) {
     const int forced = forced_token();
     const bool ends_text = !slot_.ignore_eos && find(markers_.eos_ids, markers_.eos_count, sampled) >= 0;
     Outcome outcome{sampled, kMarker, kUnfinished, kNotHere};
@@ -88,7 +93,7 @@ class Reply {
       outcome.label = kAnswer;
       if (state_.owes_answer) {
         look_for_answer(sampled);
-      } else if (find(slot_.stop_ids, slot_.stop_count, sampled) >= 0) {
+      } else if (!constrained && find(slot_.stop_ids, slot_.stop_count, sampled) >= 0) {
         outcome.finish = kStop;
       }
     }

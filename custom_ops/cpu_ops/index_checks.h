@@ -38,6 +38,12 @@ inline void check_indices(const Sampling& op) {
   }
 }
 
+inline void check_indices(const Sample& op) {
+  check_indices(static_cast<const Sampling&>(op));
+  for (int i = 0; i < op.picks.count; ++i)
+    require(op.mask_rows[i] < op.masks.count, "a mask", "is out of range");
+}
+
 inline void check_indices(const PostProcessNormal& op) {
   check_indices(static_cast<const Sampling&>(op));
   for (int i = 0; i < op.picks.count; ++i) require_index(op.outcomes[i].token, op.texts.count, "a token");

@@ -109,20 +109,24 @@ __global__ void __launch_bounds__(kThreads) sample(Sample op, float* working, in
     const int size = op.logits.width;
     const int64_t offset = int64_t(blockIdx.x) * size;
     float* logits = working + offset;
-    const bool only_visible = reply.must_be_visible();
-    for_each_value(op.logits.row(blockIdx.x), size, [&](float logit, int token) {
-      logits[token] = only_visible && !reply.is_visible(token) ? -INFINITY : logit;
-    });
-    __syncthreads();
-    for (int i = threadIdx.x; i < slot.bias_count; i += blockDim.x)
-      logits[slot.bias_ids[i]] += slot.biases[i];
-    __syncthreads();
-    if (has_penalties(slot))
-      apply_penalties(logits, slot, op.history.row(pick.slot), pick.length, seen + offset);
-    if (threadIdx.x == 0) reply.for_each_banned([&](int token) { logits[token] = -INFINITY; });
-    __syncthreads();
+    const uint32_t* mask = mask_of(op, blockIdx.x, reply);
     Candidates candidates{logits, size};
-    chosen = draw(candidates, slot, pick.length);
+    chosen = draw(candidates, slot, pick.length, [&](bool with_bans) {
+      const bool only_visible = with_bans && reply.must_be_visible();
+      const int opener = reply.opener();
+      for_each_value(op.logits.row(blockIdx.x), size, [&](float logit, int token) {
+        const bool allowed = !mask || mask[token / 32] >> token % 32 & 1 || token == opener;
+        logits[token] = allowed && (!only_visible || reply.is_visible(token)) ? logit : -INFINITY;
+      });
+      __syncthreads();
+      for (int i = threadIdx.x; i < slot.bias_count; i += blockDim.x)
+        logits[slot.bias_ids[i]] += slot.biases[i];
+      __syncthreads();
+      if (has_penalties(slot))
+        apply_penalties(logits, slot, op.history.row(pick.slot), pick.length, seen + offset);
+      if (with_bans && threadIdx.x == 0) reply.for_each_banned([&](int token) { logits[token] = -INFINITY; });
+      __syncthreads();
+    });
   }
   if (threadIdx.x == 0) op.outcomes[blockIdx.x].token = chosen;
 }

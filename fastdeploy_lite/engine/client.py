@@ -18,7 +18,7 @@ from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOut
 
 LEAST_PATIENCE_SECONDS = 10
 
-Inbox = asyncio.Queue[TokenOutput | RequestError]
+Inbox = asyncio.Queue[TokenOutput | RequestError | None]  # None: accepted
 
 
 class EngineClient:
@@ -84,6 +84,12 @@ class EngineClient:
     async def _deliver(self, on_stats: Callable[[EngineStats], None]) -> None:
         while True:
             step = messages.from_engine.decode(await self._socket.recv())
+            if isinstance(step, messages.Verdict):
+                if inbox := self._inboxes.get(step.first_request_id):
+                    inbox.put_nowait(
+                        RequestError(step.refusal, step.param, status=step.status) if step.refusal else None
+                    )
+                continue
             assert isinstance(step, messages.Stepped)
             self._heard_at = time.monotonic()
             on_stats(step.stats)

@@ -3,18 +3,26 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
+from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar, GrammarCompiler
+from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
 from fastdeploy_lite.request import EngineLimits, Request, TokenOutput
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
+
+MASK_WAIT_SECONDS = 0.001
+
+Grammars = list[Future[Grammar] | None]
 
 
 class Engine:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         config = runner.config
+        self._compiler = GrammarCompiler(runner.vocabulary, config.grammar_timeout)
         self.reset()
         # No step can take longer than its tokens would one at a time.
         self.limits = EngineLimits(runner.max_model_len, self._warm_up() * config.max_num_batched_tokens)
@@ -32,8 +40,18 @@ class Engine:
         """Forgets every request and prefix: an interrupted step leaves blocks published but unwritten."""
         self.resource_manager = ResourceManagerV1(self._runner.config, self._runner.num_blocks)
 
-    def add(self, request: Request) -> None:
-        self.resource_manager.add(request)
+    def prepare(self, request: Request) -> Grammars:
+        """Starts compiling the request's grammars. `add` waits for any that are not done."""
+        return [
+            self._compiler.compile(each) if each else None
+            for each in (request.answer_format, request.tool_calls)
+        ]
+
+    def add(self, request: Request, prepared: Grammars | None = None) -> None:
+        """Raises RequestError if a grammar is refused."""
+        answer, calls = (future and future.result() for future in prepared or self.prepare(request))
+        guide = Guide(request, self._runner.vocabulary, answer, calls) if answer or calls else None
+        self.resource_manager.add(request, guide)
 
     def abort(self, request_id: int) -> None:
         self.resource_manager.remove(request_id)
@@ -42,6 +60,9 @@ class Engine:
         """`meanwhile` runs while a GPU computes, and may add and abort requests."""
         chunks = self.resource_manager.schedule()
         if not chunks:
+            meanwhile()
+            if self.busy:
+                time.sleep(MASK_WAIT_SECONDS)  # every request is waiting for its grammar's mask
             return []
         self._runner.forward(chunks)
         meanwhile()

@@ -2,11 +2,13 @@
 
 import zmq
 
-from fastdeploy_lite.engine.engine import Engine
+from fastdeploy_lite.engine.engine import Engine, Grammars
+from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.inter_communicator import messages
-from fastdeploy_lite.request import TokenOutput
+from fastdeploy_lite.request import Request, TokenOutput
 
 HEARTBEAT_MILLISECONDS = 1000
+COMPILING_MILLISECONDS = 5
 
 
 class EngineLoop:
@@ -16,6 +18,7 @@ class EngineLoop:
         self._socket = socket
         self._overlap = overlap
         self._unsent: list[TokenOutput] = []
+        self._compiling: dict[int, tuple[list[Request], Grammars]] = {}  # by the first request's id
 
     def turn(self) -> None:
         if self._overlap and self._engine.busy:
@@ -28,13 +31,27 @@ class EngineLoop:
         self._socket.send(
             messages.encode(messages.Stepped(self._unsent, self._engine.resource_manager.stats()))
         )
-        patience = 0 if self._engine.busy else HEARTBEAT_MILLISECONDS
+        patience = (
+            0 if self._engine.busy else COMPILING_MILLISECONDS if self._compiling else HEARTBEAT_MILLISECONDS
+        )
         while self._socket.poll(patience):
             patience = 0
             match messages.to_engine.decode(self._socket.recv()):
                 case messages.Add(requests):
-                    for request in requests:
-                        self._engine.add(request)
+                    self._compiling[requests[0].id] = requests, self._engine.prepare(requests[0])
                 case messages.Abort(request_ids):
                     for request_id in request_ids:
+                        self._compiling.pop(request_id, None)
                         self._engine.abort(request_id)
+        for first_id, (requests, grammars) in list(self._compiling.items()):
+            if all(future.done() for future in grammars if future):
+                del self._compiling[first_id]
+                self._socket.send(messages.encode(self._admit(requests, grammars)))
+
+    def _admit(self, requests: list[Request], grammars: Grammars) -> messages.Verdict:
+        try:
+            for request in requests:
+                self._engine.add(request, grammars)
+        except RequestError as error:
+            return messages.Verdict(requests[0].id, str(error), error.param, error.status)
+        return messages.Verdict(requests[0].id)

@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import zmq
@@ -13,14 +12,9 @@ from fastdeploy_lite.engine.engine import Engine
 from fastdeploy_lite.engine.loop import EngineLoop
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.inter_communicator import messages
+from fastdeploy_lite.inter_communicator.lifeline import exit_with_parent
 from fastdeploy_lite.inter_communicator.sockets import open_pair
 from fastdeploy_lite.metrics.logs import log_to_stderr
-
-
-def exit_with_parent() -> None:
-    """The parent holds our standard input open, so it closes however the parent ends, even on SIGKILL."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
 
 
 def serve(socket: zmq.Socket[bytes]) -> None:
@@ -45,8 +39,7 @@ def serve(socket: zmq.Socket[bytes]) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    watcher = threading.Thread(target=exit_with_parent, daemon=True)
-    watcher.start()
+    watcher = exit_with_parent()
     log_to_stderr()
     socket = open_pair(zmq.Context())
     socket.connect(sys.argv[1])

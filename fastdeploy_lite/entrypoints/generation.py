@@ -15,7 +15,10 @@ MAX_DELTAS_AT_ONCE = 256
 async def generate(
     engine: EngineClient, metrics: Metrics, reply: Reply, arrived: float
 ) -> AsyncGenerator[list[Delta], None]:
-    """Yields the deltas that have come in since the last yield. Closing it frees the engine's resources."""
+    """Yields no deltas when the engine accepts, and then those that have come in since the last yield.
+
+    Closing it frees the engine's resources.
+    """
     meters = {request.id: ReplyMeter(metrics, arrived, len(request.prompt)) for request in reply.requests}
     inbox = engine.submit(reply.requests)
     try:
@@ -23,6 +26,8 @@ async def generate(
             deltas: list[Delta] = []
             while meters and len(deltas) < MAX_DELTAS_AT_ONCE and not (deltas and inbox.empty()):
                 output = await inbox.get()
+                if output is None:
+                    break
                 if isinstance(output, RequestError):
                     raise output
                 writer = reply.writers[output.request_id]

@@ -17,6 +17,7 @@ from fastdeploy_lite.input.served_model import ServedModel
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply, Usage
+from fastdeploy_lite.output.tool_calls import ToolCall
 from fastdeploy_lite.request import Scores
 from fastdeploy_lite.sampling_params import SamplingParams
 from fastdeploy_lite.worker.devices import start_runner
@@ -28,6 +29,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class CompletionOutput:
     text: str
     reasoning_content: str | None
+    tool_calls: list[ToolCall]
     token_ids: list[int]
     logprobs: list[Scores]
     finish_reason: str | None
@@ -95,9 +97,10 @@ class LLM:
         reply = Reply(jobs, self._model.tokenizer.shown_bytes)
         deltas = []
         with self._lock, tqdm(desc="Replies", total=len(reply.requests), disable=not use_tqdm) as bar:
+            prepared = [self._engine.prepare(request) for request in reply.requests]
             try:
-                for request in reply.requests:
-                    self._engine.add(request)
+                for request, grammars in zip(reply.requests, prepared, strict=True):
+                    self._engine.add(request, grammars)
                 while self._engine.busy:
                     for output in self._engine.step():
                         writer = reply.writers[output.request_id]
@@ -126,6 +129,7 @@ def _result(job: Job, choices: list[Delta], usage: Usage) -> RequestOutput:
         CompletionOutput(
             choice.content,
             choice.reasoning,
+            choice.tool_calls,
             choice.token_ids,
             choice.scores,
             choice.finish_reason,

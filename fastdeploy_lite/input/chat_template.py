@@ -8,6 +8,7 @@ from typing import Any
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
 from fastdeploy_lite.input.conversation import Conversation, Message
 from fastdeploy_lite.input.tokenizer import Tokenizer
+from fastdeploy_lite.input.tool_messages import ToolMessages
 from fastdeploy_lite.reasoning.markers import OPENER, Start, start_after
 from fastdeploy_lite.request import Phase
 
@@ -15,16 +16,15 @@ from fastdeploy_lite.request import Phase
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
         self._tokenizer = tokenizer
-        self._source: str | None = None
+        self._source = override
         self._apply = tokenizer.pretrained.apply_chat_template
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "self"} - {"documents"}
-        if override is None:
-            return
-        if "{{" in override or "{%" in override:
-            self._source = override
-        else:
+        if override is not None and "{{" not in override and "{%" not in override:
             with startup_step("Cannot read --chat-template"):
                 self._source = Path(override).expanduser().read_text(encoding="utf-8-sig")
+        self._tool_messages = ToolMessages(self._render)
+        if override is None:
+            return
         try:
             self.render(Conversation(messages=[Message(role="user", content="Hello")]), None)
         except RequestError as error:
@@ -36,7 +36,12 @@ class ChatTemplate:
         variables = self._tokenizer.protect(conversation.chat_template_kwargs)
         if enable_thinking is not None:
             variables["enable_thinking"] = enable_thinking
-        messages = [self._for_template(message) for message in conversation.messages]
+        tools = self._tokenizer.protect(conversation.tools)
+        if tools:
+            variables["tools"] = tools
+        messages = self._tool_messages.adapt(
+            [self._for_template(turn) for turn in conversation.messages], tools
+        )
 
         unmarked = Phase.UNDECIDED
         if conversation.continue_final_message:
@@ -62,6 +67,8 @@ class ChatTemplate:
         fields = message.model_dump(exclude_none=True)
         if message.role == "developer":
             fields["role"] = "system"
+        if message.tool_calls:
+            fields["tool_calls"] = self._tokenizer.protect(fields["tool_calls"])
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields.pop("reasoning"))
         return self._tokenizer.protect(fields) if message.role in ("user", "tool") else fields

@@ -8,13 +8,15 @@ from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.served_model import MODEL_DEFAULTS, ServedModel
 from fastdeploy_lite.input.tokenizer import prompt_too_long
+from fastdeploy_lite.input.tools import ToolUse, tool_use
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.reasoning.budget import thinking_budget, thinking_switch
 from fastdeploy_lite.reasoning.markers import Start, start_after
-from fastdeploy_lite.request import MAX_BAD_WORD_TOKENS, Phase, Request, Sampling
+from fastdeploy_lite.request import MAX_BAD_WORD_TOKENS, ConstraintKind, Phase, Request, Sampling
 from fastdeploy_lite.sampling_params import SamplingParams
 
 PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
+VERBATIM_KINDS = (ConstraintKind.REGEX, ConstraintKind.CHOICE, ConstraintKind.GRAMMAR)
 
 
 class InputProcessor:
@@ -30,7 +32,13 @@ class InputProcessor:
         switch = self._thinking_switch(conversation, params)
         text, start = self._model.template.render(conversation, switch)
         prompt = self._tokenizer.encode(text, limit=self.max_model_len)
-        return self._job(prompt, start, params, may_think=switch is not False)
+        return self._job(
+            prompt,
+            start,
+            params,
+            tool_use(conversation, self._model.vocabulary),
+            may_think=switch is not False,
+        )
 
     def completion(
         self, prompt: str | list[int], params: SamplingParams, *, enable_thinking: bool | None = None
@@ -39,7 +47,7 @@ class InputProcessor:
             prompt = self._tokenizer.encode(prompt, add_special_tokens=True, limit=self.max_model_len)
         self._check_prompt(prompt)
         start = start_after(self._last_turn(prompt), unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED)
-        return self._job(prompt, start, params, may_think=enable_thinking is not False)
+        return self._job(prompt, start, params, ToolUse(), may_think=enable_thinking is not False)
 
     def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
         text, _ = self._model.template.render(conversation, self._thinking_switch(conversation, params))
@@ -76,7 +84,9 @@ class InputProcessor:
             raise prompt_too_long(f"{len(prompt):,}", self.max_model_len)
         self._tokenizer.check_ids(prompt, "prompt")
 
-    def _job(self, prompt: list[int], start: Start, params: SamplingParams, *, may_think: bool) -> Job:
+    def _job(
+        self, prompt: list[int], start: Start, params: SamplingParams, tools: ToolUse, *, may_think: bool
+    ) -> Job:
         self._check_prompt(prompt)
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             raise RequestError(
@@ -93,7 +103,8 @@ class InputProcessor:
             start = Start(Phase.ANSWERING)
         elif may_think:
             budget = thinking_budget(params, max_tokens, start.phase, self._markers, self._config)
-        sampling = self._sampling(params, max_tokens)
+        sampling = self._sampling(params, max_tokens, tools.banned)
+        answer_format = params.guided_decoding.constraint() if params.guided_decoding else None
         requests = [
             Request(
                 id=next(self._request_ids),
@@ -105,13 +116,17 @@ class InputProcessor:
                 thinking_budget=budget,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
+                answer_format=answer_format,
+                tool_calls=tools.calls,
+                must_call=tools.required,
             )
             for choice in range(params.n)
         ]
-        stop = [text for text in params.stop or self._config.default_stop if text]
-        return Job(requests, params, stop, start.follows_marker)
+        stop = [text for text in params.stop or self._config.default_stop if text and not answer_format]
+        verbatim = answer_format is not None and answer_format.kind in VERBATIM_KINDS
+        return Job(requests, params, stop, start.follows_marker, verbatim)
 
-    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
+    def _sampling(self, params: SamplingParams, max_tokens: int, banned: tuple[int, ...]) -> Sampling:
         self._tokenizer.check_ids(list(params.logit_bias), "logit_bias")
         self._tokenizer.check_ids(params.stop_token_ids, "stop_token_ids")
         fields = self._model.sampling_defaults | params.model_dump(
@@ -121,17 +136,18 @@ class InputProcessor:
             fields["top_k"] = 0
         return Sampling(
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
-            bad_words=self._bad_words(params.bad_words),
+            bad_words=self._bad_words(params.bad_words, banned),
             min_tokens=min(params.min_tokens, max_tokens),
             **fields,
         )
 
-    def _bad_words(self, words: list[str]) -> list[list[int]]:
+    def _bad_words(self, words: list[str], banned: tuple[int, ...]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line."""
         forms = {
             form for word in words if word.strip() for form in (word, word.lstrip(), f" {word.lstrip()}")
         }
         encoded = [ids for form in sorted(forms) if (ids := self._tokenizer.encode(form))]
+        encoded += ([token] for token in banned)
         if sum(len(ids) + 1 for ids in encoded) > MAX_BAD_WORD_TOKENS:
             raise RequestError(
                 f"bad_words comes to over {MAX_BAD_WORD_TOKENS:,} tokens. Send fewer.", "bad_words"

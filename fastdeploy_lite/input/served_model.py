@@ -9,7 +9,7 @@ from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.models.families import read_json, read_model_config
 from fastdeploy_lite.reasoning.markers import probe_markers
-from fastdeploy_lite.request import MAX_MARKER_TOKENS, Vocabulary
+from fastdeploy_lite.request import CALL_END, CALL_START, MAX_MARKER_TOKENS, Vocabulary
 from fastdeploy_lite.sampling_params import SamplingParams
 
 MODEL_DEFAULTS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -30,7 +30,16 @@ class ServedModel:
             include=MODEL_DEFAULTS, exclude_none=True
         )
         markers = probe_markers(self.tokenizer.token_id, config.reasoning_parser)
-        self.vocabulary = Vocabulary(self.tokenizer.shown_bytes, eos_ids, markers)
+        call_ids = tuple(
+            token for text in (CALL_START, CALL_END) if (token := self.tokenizer.token_id(text)) is not None
+        )
+        if config.tool_call_parser and len(call_ids) < 2:
+            raise StartupError(
+                f"--tool-call-parser needs {CALL_START} and {CALL_END}, which the vocabulary lacks."
+            )
+        self.vocabulary = Vocabulary(
+            self.tokenizer.shown_bytes, eos_ids, markers, call_ids if call_ids[1:] else ()
+        )
 
     def _eos_ids(self, configured: int | list[int]) -> tuple[int, ...]:
         listed = [configured] if isinstance(configured, int) else configured

@@ -18,6 +18,8 @@ class Start(Message):
 
 
 class Add(Message):
+    """The requests of one API call. They have the same grammars, and get one verdict."""
+
     requests: list[Request]
 
 
@@ -33,6 +35,13 @@ class Failed(Message):
     reason: str
 
 
+class Verdict(Message):
+    first_request_id: int
+    refusal: str | None = None
+    param: str | None = None
+    status: int = 200
+
+
 class Stepped(Message):
     """One for each step, and one a second while idle."""
 
@@ -41,7 +50,7 @@ class Stepped(Message):
 
 
 ToEngine = Start | Add | Abort
-FromEngine = Ready | Failed | Stepped
+FromEngine = Ready | Failed | Verdict | Stepped
 
 encode = msgspec.msgpack.Encoder().encode
 to_engine: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)

@@ -12,6 +12,7 @@ from fastdeploy_lite.model_executor.ops.device import Buffer, Device, Records
 from fastdeploy_lite.request import Phase, Request, Scores, Vocabulary
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+NO_MASK = -1
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -72,16 +73,33 @@ class Sampler:
         self._history = Records(device, np.dtype((layout.INDEX, max_length)), slots)
         self._outcomes = Records(device, layout.OUTCOME, max_picks)
         self._scores = Records(device, layout.SCORES, max_picks)
+        self._masks = Records(device, np.dtype((np.uint32, -(-len(texts) // 32))), max_picks)
+        self._mask_of_pick = Records.of(device, np.full(max_picks, NO_MASK, layout.INDEX))
+        self._masked = False
         tables = (Records.of(device, _markers_record(vocabulary)), Records.of(device, texts))
-        self._state = [records.buffer for records in (*tables, self._slots, self._history, self._outcomes)]
+        self._state = [
+            records.buffer
+            for records in (*tables, self._slots, self._history, self._outcomes, self._mask_of_pick)
+        ]
 
     def admit(self, slot: int, request: Request, tokens: Sequence[int]) -> None:
         """The slot gets the state at the prompt's end; the ops replay any output that `tokens` has."""
         self._slots.write(_slot_record(request), slot)
         self._history.write(np.array(tokens, layout.INDEX), slot)
 
+    def mask(self, masks: Sequence[NDArray[np.uint32] | None]) -> None:
+        """Takes each pick's grammar mask, for the next `sample`. A step without any copies nothing."""
+        given = {pick: mask for pick, mask in enumerate(masks) if mask is not None}
+        if given:
+            self._masks.write(np.concatenate(list(given.values())))
+        if given or self._masked:
+            rows = np.full(len(self._mask_of_pick.buffer), NO_MASK, layout.INDEX)
+            rows[list(given)] = range(len(given))
+            self._mask_of_pick.write(rows)
+        self._masked = bool(given)
+
     def sample(self, picks: Records, logits: Buffer) -> None:
-        self._kernels.sample(picks.count, picks.buffer, *self._state, logits)
+        self._kernels.sample(picks.count, picks.buffer, *self._state, logits, self._masks.buffer)
 
     def propose(self, tokens: Sequence[int]) -> None:
         """Stands in for `sample` when the tokens are given."""

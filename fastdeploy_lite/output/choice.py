@@ -4,8 +4,10 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.output.stop_strings import StopStrings
+from fastdeploy_lite.output.tool_calls import ToolCall, ToolCallReader, join_calls
 from fastdeploy_lite.request import Finish, Label, PromptReport, Scores, TokenOutput
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -20,6 +22,7 @@ class Delta:
     scores: list[Scores] = field(default_factory=list)
     reasoning: str | None = None  # None until a token has been thought
     content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_end_reason: str | None = None
     finish_reason: str | None = None
     prompt: PromptReport | None = None  # in a choice's first delta
@@ -33,6 +36,7 @@ def join(deltas: Sequence[Delta]) -> Delta:
         scores=[scores for delta in deltas for scores in delta.scores],
         reasoning="".join(thoughts) if thoughts else None,
         content="".join(delta.content for delta in deltas),
+        tool_calls=join_calls(call for delta in deltas for call in delta.tool_calls),
         reasoning_end_reason=next(filter(None, (delta.reasoning_end_reason for delta in deltas)), None),
         finish_reason=deltas[-1].finish_reason,
         prompt=deltas[0].prompt,
@@ -46,11 +50,16 @@ class ChoiceWriter:
         self._shown_bytes = shown_bytes
         self._decoder = _Utf8Decoder("ignore")
         self._stops = StopStrings(job.stop, include=job.params.include_stop_str_in_output)
+        self._calls = ToolCallReader()
         self._follows_marker = job.follows_marker
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
         self.finished = False
 
     def write(self, output: TokenOutput) -> Delta:
+        if output.finish == Finish.STUCK:
+            raise RequestError(
+                "The grammar reached a point from which no token can continue it. Check its rules."
+            )
         delta = Delta(self._index, prompt=output.prompt)
         if output.prompt:
             self.cached_tokens = output.prompt.cached_tokens
@@ -69,7 +78,11 @@ class ChoiceWriter:
         elif output.label == Label.THINKING:
             self.reasoning_tokens += 1
             delta.reasoning = self._text(output.token)
+        elif output.label == Label.TOOL_CALL:
+            delta.content = self._stops.flush()
+            delta.tool_calls = self._calls.feed(self._text(output.token))
         elif output.finish != Finish.STOP or self.job.params.include_stop_str_in_output:
+            self._follows_marker &= not self.job.verbatim
             text = self._text(output.token)
             delta.content = self._stops.feed(text) if self.tokens > self.job.params.min_tokens else text
         finish = Finish.STOP if self._stops.matched else output.finish
@@ -85,5 +98,7 @@ class ChoiceWriter:
     def _finish(self, delta: Delta, finish: Finish) -> Delta:
         self.finished = True
         delta.content += self._stops.flush()
-        delta.finish_reason = finish.name.lower()
+        delta.finish_reason = (
+            "length" if finish == Finish.LENGTH else "tool_calls" if self._calls.calls else "stop"
+        )
         return delta

@@ -38,6 +38,7 @@ class ModelRunner(ABC):
 
     def __init__(self, device: Device, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
         self._device = device
+        self.vocabulary = vocabulary
         self.config = config = replace(
             config,
             max_num_seqs=config.max_num_seqs or self.DEFAULT_SEQS,
@@ -96,17 +97,23 @@ class ModelRunner(ABC):
             self._compute(batch, chunks)
 
     def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
-        requests = [chunk.sequence.request for chunk in chunks if chunk.samples]
-        if not requests:
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        if not sequences:
             return []
+        self._sampler.mask([sequence.guide.mask() if sequence.guide else None for sequence in sequences])
         self._sampler.sample(self._input.picks, self._logits)
         self._sampler.post_process(self._input.picks)
-        outcomes = self._sampler.outcomes(len(requests))
-        scores = self._sampler.score(self._logits, [request.logprobs for request in requests])
-        return [
-            TokenOutput(request.id, token, LABELS[label], FINISHES[finish], THINKING_ENDS[end], score)
-            for request, (token, label, finish, end), score in zip(requests, outcomes, scores, strict=True)
-        ]
+        outcomes = self._sampler.outcomes(len(sequences))
+        scores = self._sampler.score(self._logits, [sequence.request.logprobs for sequence in sequences])
+        outputs = []
+        for sequence, (token, label, finish, end), score in zip(sequences, outcomes, scores, strict=True):
+            output = TokenOutput(
+                sequence.request.id, token, LABELS[label], FINISHES[finish], THINKING_ENDS[end], score
+            )
+            if sequence.guide:
+                sequence.guide.follow(output)
+            outputs.append(output)
+        return outputs
 
     def _compute(self, batch: Batch, to_score: list[Chunk]) -> None:
         hidden = self._decoder.forward(batch, self._caches)

@@ -32,7 +32,8 @@ def test_messages_between_forward_and_sample_change_no_reply(tmp_path, overlap):
             if turn in sent:
                 ours.send(messages.encode(sent[turn]))
             loop.turn()
-            for output in messages.from_engine.decode(ours.recv()).outputs:
-                replies[output.request_id].append(output.token)
+            while ours.poll(0):
+                for output in getattr(messages.from_engine.decode(ours.recv()), "outputs", []):
+                    replies[output.request_id].append(output.token)
     assert replies == [expected[0][: 2 + overlap], *expected[1:]]
     assert engine.resource_manager.stats().cache_usage == 0

@@ -23,7 +23,7 @@ def new_sampler(device, markers):
     return Sampler(device, Vocabulary(TEXTS, (EOS, OTHER_EOS), markers), slots=2, max_length=64, max_picks=8)
 
 
-def generate(device, request, wishes, markers=SHORT, preempt_at=()):
+def generate(device, request, wishes, markers=SHORT, preempt_at=(), allowed=None):
     """`wishes` has, for each position, the tokens that the model would like to write, the dearest first."""
     sampler, tokens, outcomes, slot = new_sampler(device, markers), list(PROMPT), [], 0
     sampler.admit(slot, request, tokens)
@@ -36,6 +36,7 @@ def generate(device, request, wishes, markers=SHORT, preempt_at=()):
         logits[0, A] = 1
         logits[0, wish] = np.arange(len(wish), 0, -1) + 1
         picks = make_picks(device, [(0, slot, len(tokens))])
+        sampler.mask([allowed and np.array([[sum(1 << token for token in allowed)]], np.uint32)])
         sampler.sample(picks, Records.of(device, logits).buffer)
         sampler.post_process(picks)
         outcomes += sampler.outcomes(1)
@@ -77,6 +78,23 @@ def request(max_tokens=12, phase=Phase.THINKING, budget=2, **sampling):
 )
 def test_the_rules_decide_the_tokens(device, asked, markers, wishes, expected):
     assert [outcome[0] for outcome in generate(device, asked, wishes, markers)] == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "allowed", "wishes", "expected"),
+    [
+        (request(5), [A], [[B]], [B, B, CLOSE, A, A]),
+        (request(4, Phase.UNDECIDED, 1), [A], [[OPEN, B]], [OPEN, B, CLOSE, A]),
+        (request(2, Phase.UNDECIDED, 0), [A], [[OPEN, B]], [A, A]),
+        (request(1, Phase.ANSWERING, logit_bias={B: 100, A: -100}), [A], [[B]], [A]),
+        (request(1, Phase.ANSWERING, logit_bias={B: 100}, bad_words=[[B]]), [A, B], [[B]], [A]),
+        (request(1, Phase.ANSWERING, bad_words=[[B]]), [B], [[A]], [B]),
+        (request(9, Phase.ANSWERING, min_tokens=5), [EOS], [[A]], [EOS]),
+        (request(2, Phase.ANSWERING, stop_token_ids=[B]), [B], [[A]], [B, B]),
+    ],
+)
+def test_forcing_beats_the_grammar_which_beats_bans_which_beat_bias(device, asked, allowed, wishes, expected):
+    assert [outcome[0] for outcome in generate(device, asked, wishes, allowed=allowed)] == expected
 
 
 wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=True), min_size=1, max_size=20)

@@ -21,13 +21,14 @@ SETTINGS = [
 ]
 
 
-def draw(device, logits, samplings, output=OUTPUT):
+def draw(device, logits, samplings, output=OUTPUT, masks=()):
     """One token for each of `samplings`, where the choice is its index modulo 4."""
     count, tokens = len(samplings), PROMPT + output
     sampler = Sampler(device, Vocabulary([b"a"] * len(logits), (), None), count, len(tokens) + 1, count)
     for slot, sampling in enumerate(samplings):
         sampler.admit(slot, Request(slot, PROMPT, 10**6, sampling, choice=slot % 4), tokens)
     picks = make_picks(device, [(slot, slot, len(tokens)) for slot in range(count)])
+    sampler.mask(masks)
     sampler.sample(picks, Records.of(device, np.tile(logits, (count, 1))).buffer)
     return [outcome[0] for outcome in sampler.outcomes(count)]
 
@@ -69,6 +70,15 @@ def test_the_sample_is_the_reference_s(device, settings, size):
     seeds = [0, 1, 2, 3, 2**32, 2**63, 2**64 - 1, 12345]
     expected = [keyed_sample(probabilities, seed, i % 4, len(OUTPUT)) for i, seed in enumerate(seeds)]
     assert draw(device, logits, [Sampling(seed=seed, **settings) for seed in seeds]) == expected
+
+
+def test_each_pick_has_its_own_mask(device):
+    rng = np.random.default_rng(0)
+    logits, allowed = rng.standard_normal(1001, np.float32), rng.random((5, 1024)) < 0.1
+    masks = [np.packbits(row, bitorder="little").view(np.uint32)[None] for row in allowed]
+    masks[1], allowed[1] = None, True
+    expected = np.where(allowed[:, :1001], logits, -np.inf).argmax(axis=1).tolist()
+    assert draw(device, logits, [Sampling(temperature=0)] * 5, masks=masks) == expected
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -21,10 +21,20 @@ FD_INLINE Floats waiting_times(int first_token, uint64_t key) {
 // A working copy of one row of logits, padded with impossible tokens to whole vectors.
 class Candidates {
  public:
-  Candidates(const float* logits, int count) : size_(ceil_div(count, kLanes) * kLanes) {
+  explicit Candidates(int count) : count_(count), size_(ceil_div(count, kLanes) * kLanes) {
     thread_local Scratch<float> scratch;
     values_ = scratch.get(size_);
-    std::fill(std::copy_n(logits, count, values_), values_ + size_, -kInfinity);
+  }
+
+  void copy(const float* logits) {
+    std::fill(std::copy_n(logits, count_, values_), values_ + size_, -kInfinity);
+  }
+
+  void keep_only(const uint32_t* mask) {
+    for (int i = 0; i < size_; i += kLanes) {
+      const Words bits = (mask[i / 32] >> i % 32) & (1u + Words{}) << Words(lane_numbers());
+      store(values_ + i, bits != 0 ? load_floats(values_ + i) : splat(-kInfinity));
+    }
   }
 
   float& operator[](int token) { return values_[token]; }
@@ -86,7 +96,7 @@ class Candidates {
   }
 
  private:
-  int size_;
+  int count_, size_;
   float* values_;
 };
 
@@ -110,14 +120,22 @@ inline int sample(const Sample& op, int index) {
   if (reply.forced_token() != kNoToken) return reply.forced_token();
 
   const int vocabulary = op.logits.width;
-  Candidates logits(op.logits.row(index), vocabulary);
-  for (int i = 0; i < slot.bias_count; ++i) logits[slot.bias_ids[i]] += slot.biases[i];
-  if (has_penalties(slot)) apply_penalties(logits, slot, op.history.row(pick.slot), pick.length, vocabulary);
-  reply.for_each_banned([&](int token) { logits[token] = -kInfinity; });
-  for (int token = 0; reply.must_be_visible() && token < vocabulary; ++token) {
-    if (!reply.is_visible(token)) logits[token] = -kInfinity;
-  }
-  return draw(logits, slot, pick.length);
+  Candidates logits(vocabulary);
+  return draw(logits, slot, pick.length, [&](bool with_bans) {
+    logits.copy(op.logits.row(index));
+    if (const uint32_t* mask = mask_of(op, index, reply)) {
+      logits.keep_only(mask);
+      if (reply.opener() != kNoToken) logits[reply.opener()] = op.logits.row(index)[reply.opener()];
+    }
+    for (int i = 0; i < slot.bias_count; ++i) logits[slot.bias_ids[i]] += slot.biases[i];
+    if (has_penalties(slot))
+      apply_penalties(logits, slot, op.history.row(pick.slot), pick.length, vocabulary);
+    if (!with_bans) return;
+    reply.for_each_banned([&](int token) { logits[token] = -kInfinity; });
+    for (int token = 0; reply.must_be_visible() && token < vocabulary; ++token) {
+      if (!reply.is_visible(token)) logits[token] = -kInfinity;
+    }
+  });
 }
 
 inline void run(const Sample& op) {
@@ -131,7 +149,8 @@ inline void run(const PostProcessNormal& op) {
 inline void run(const Score& op) {
   parallel_for(op.outcomes.count, [&](int index) {
     const float* logits = op.logits.row(index);
-    Candidates candidates(logits, op.logits.width);
+    Candidates candidates(op.logits.width);
+    candidates.copy(logits);
     const float peak = candidates.highest().value;
     candidates.exponentiate(peak, 1);
     const float log_total = std::log(candidates.mass_from(0));

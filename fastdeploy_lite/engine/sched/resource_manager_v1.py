@@ -8,7 +8,7 @@ from collections import OrderedDict
 from fastdeploy_lite.cache_manager.block_pool import BlockPool, chained_hash
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.request import EngineStats, PromptReport, Request, TokenOutput
-from fastdeploy_lite.sequence import Chunk, Sequence
+from fastdeploy_lite.sequence import Chunk, Follower, Sequence
 
 
 class ResourceManagerV1:
@@ -20,8 +20,8 @@ class ResourceManagerV1:
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._preemptions = 0
 
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = Sequence(request, list(request.prompt))
+    def add(self, request: Request, guide: Follower | None = None) -> None:
+        self.waiting[request.id] = Sequence(request, list(request.prompt), guide)
 
     def remove(self, request_id: int) -> None:
         """Harmless if the request has already ended."""
@@ -34,6 +34,8 @@ class ResourceManagerV1:
         budget = self._config.max_num_batched_tokens
         preemptions = self._preemptions
         for sequence in list(self.running.values()):
+            if sequence.guide and not sequence.guide.ready:
+                continue
             if not budget or sequence.request.id not in self.running or not self._grow(sequence):
                 break
             chunks.append(self._next_chunk(sequence, budget, admitted=False))

@@ -11,6 +11,7 @@ from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
+from fastdeploy_lite.output.tool_calls import ToolCall
 from fastdeploy_lite.request import Scores
 
 Json = dict[str, Any]
@@ -85,6 +86,17 @@ class ReplyFormat(ABC):
         return self._tokenizer.token_bytes[token].decode(errors="backslashreplace")
 
 
+def _tool_call(call: ToolCall, *, whole: bool) -> Json:
+    function = {"arguments": call.arguments}
+    named = call.name is not None
+    body = (
+        {"id": call.id, "type": "function", "function": {"name": call.name, **function}}
+        if named
+        else {"function": function}
+    )
+    return body if whole else {"index": call.index, **body}
+
+
 class ChatFormat(ReplyFormat):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
@@ -92,7 +104,9 @@ class ChatFormat(ReplyFormat):
         if delta.prompt:
             extras["role"] = "assistant"
         if delta.prompt or delta.content:
-            extras["content"] = delta.content
+            extras["content"] = delta.content or (None if whole and delta.tool_calls else "")
+        if delta.tool_calls:
+            extras["tool_calls"] = [_tool_call(call, whole=whole) for call in delta.tool_calls]
         entries = [self._logprob(*pair) for pair in zip(delta.token_ids, delta.scores, strict=False)]
         return {
             "message" if whole else "delta": extras,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from fastdeploy_lite.entrypoints.openai.constraints import guided_fields
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.sampling_params import (
@@ -13,6 +14,7 @@ from fastdeploy_lite.sampling_params import (
     Effort,
     Fields,
     GenerationFields,
+    GuidedDecodingParams,
     SamplingParams,
     TokenId,
     TopCount,
@@ -33,16 +35,7 @@ BUDGET_SPELLINGS = (
 EFFORT_SPELLINGS = ("reasoning_effort", "reasoning.effort")
 # Unknown fields are ignored. These would change the reply, so ignoring them would give a wrong one.
 NOT_IMPLEMENTED = (
-    "tools",
     "functions",
-    "response_format",
-    "structured_outputs",
-    "structural_tag",
-    "guided_json",
-    "guided_json_object",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
     "reasoning_min_tokens",
     "reasoning_max_seconds",
     "reasoning_wrap_up",
@@ -76,7 +69,7 @@ class GenerationRequest(ModelRequest, GenerationFields):
         if self._lookup("chat_template"):
             raise RequestError("A request may not bring a template. Use --chat-template.", "chat_template")
         for name in NOT_IMPLEMENTED:
-            if (value := self._lookup(name)) and value != {"type": "text"}:
+            if self._lookup(name):
                 raise RequestError(f"{name} is not implemented by this server. Leave it out.", name)
         fields = {name: getattr(self, name) for name in GenerationFields.model_fields}
         limits = (self.max_completion_tokens, self.max_tokens, self.DEFAULT_MAX_TOKENS)
@@ -85,6 +78,11 @@ class GenerationRequest(ModelRequest, GenerationFields):
         fields["reasoning_effort"] = self._one_of(EFFORT_SPELLINGS, _EFFORT)
         if self._lookup("thinking.type") == "disabled" or self._lookup("reasoning.enabled") is False:
             fields["reasoning_max_tokens"] = 0
+        if guided := guided_fields(self.model_extra or {}):
+            try:
+                fields["guided_decoding"] = GuidedDecodingParams.model_validate(guided)
+            except ValidationError as error:
+                raise _as_request_error(error, guided["param"]) from None
         return SamplingParams(**fields, **scoring)
 
     def _lookup(self, path: str) -> Any:

@@ -64,13 +64,13 @@ class GenerationResponse(Response):
         async def write(body: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        try:
-            async with aclosing(self._generate()) as batches:
+        async with aclosing(self._generate()) as batches:
+            await anext(batches)  # a refusal is raised here, and gets its status
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            try:
                 async for batch in batches:
                     await write(b"".join([_event(self._form.chunk(delta)) for delta in batch]))
-        except RequestError as error:
-            await write(_event(error_body(error)), more=False)
-            return
+            except RequestError as error:
+                return await write(_event(error_body(error)), more=False)
         usage = _event(self._form.usage_chunk()) if self._form.request.stream_options.include_usage else b""
-        await write(usage + b"data: [DONE]\n\n", more=False)
+        return await write(usage + b"data: [DONE]\n\n", more=False)

@@ -1,0 +1,46 @@
+"""The many request fields that ask for structured output, as one `GuidedDecodingParams`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastdeploy_lite.errors import RequestError
+
+GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "json_object", "regex", "choice", "grammar")}
+GUIDED_FIELDS["structural_tag"] = "structural_tag"
+
+
+def guided_fields(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """`given` is the request's extra fields."""
+    found = [(name, kind, given.get(name)) for name, kind in GUIDED_FIELDS.items()]
+    nested = given.get("structured_outputs", {})
+    if not isinstance(nested, dict):
+        raise RequestError(
+            'structured_outputs must be an object, such as {"regex": "a+"}.', "structured_outputs"
+        )
+    found += [(f"structured_outputs.{kind}", kind, nested.get(kind)) for kind in GUIDED_FIELDS.values()]
+    if "response_format" in given:
+        found.append(("response_format", *_response_format(given["response_format"])))
+    found = [
+        (name, kind, value)
+        for name, kind, value in found
+        if value is not None and (kind != "json_object" or value)
+    ]
+    if len(found) > 1:
+        raise RequestError(f"{found[0][0]} and {found[1][0]} are both set. Send only one.", found[1][0])
+    return {found[0][1]: found[0][2], "param": found[0][0]} if found else None
+
+
+def _response_format(given: Any) -> tuple[str, Any]:
+    match given:
+        case {"type": "text"}:
+            return "json", None
+        case {"type": "json_object"}:
+            return "json_object", True
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return "json", schema
+        case {"type": "structural_tag"}:
+            return "structural_tag", given
+    raise RequestError(
+        "response_format must be text, json_object, structural_tag, or json_schema with a schema.",
+        "response_format",
+    )

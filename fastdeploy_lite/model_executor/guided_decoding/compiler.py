@@ -1,0 +1,111 @@
+"""Compiles grammars off the step loop, under a deadline, and keeps them."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.model_executor.guided_decoding.backend import load_xgrammar, tokenizer_info
+from fastdeploy_lite.request import Constraint, Vocabulary
+
+Grammar = Any  # an xgrammar.CompiledGrammar
+
+# Two, so that one slow grammar does not hold up the next.
+HELPERS = 2
+CACHE_BYTES = 256 * 2**20
+
+
+class _Helper:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.helper", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # xgrammar quotes the client's text there
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+        self._link = Connection(ours.detach())
+        self._link.send_bytes(msgspec.msgpack.encode(vocabulary))
+        self._link.recv_bytes()
+
+    def compile(self, constraint: Constraint, seconds: float) -> tuple[str, str]:
+        """Raises TimeoutError or EOFError if the helper is of no further use."""
+        self._link.send_bytes(msgspec.msgpack.encode(constraint))
+        if not self._link.poll(seconds):
+            raise TimeoutError
+        return msgspec.msgpack.decode(self._link.recv_bytes(), type=tuple[str, str])
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class GrammarCompiler:
+    """Nothing is imported or started before the first grammar."""
+
+    def __init__(self, vocabulary: Vocabulary, seconds: float) -> None:
+        self._vocabulary = vocabulary
+        self._seconds = seconds
+        self._threads = ThreadPoolExecutor(HELPERS, "grammar")
+        self._idle: list[_Helper] = []
+        self._lock = threading.Lock()
+        self._tokenizer_info: Any = None
+        self._grammars: OrderedDict[Constraint, Future[Grammar]] = OrderedDict()
+
+    def compile(self, constraint: Constraint) -> Future[Grammar]:
+        """The future raises RequestError if the constraint is refused."""
+        known = self._grammars.pop(constraint, None)
+        if known is None or (known.done() and known.exception()):
+            known = self._threads.submit(self._compile, constraint)
+            self._evict()
+        self._grammars[constraint] = known
+        return known
+
+    def _evict(self) -> None:
+        size = 0
+        for constraint, future in reversed(list(self._grammars.items())):
+            if future.done():
+                size += (
+                    0
+                    if future.exception()
+                    else future.result().memory_size_bytes + len(constraint.source) + 2**18
+                )
+                if future.exception() or size > CACHE_BYTES:
+                    del self._grammars[constraint]
+
+    def _compile(self, constraint: Constraint) -> Grammar:
+        with self._lock:
+            self._idle = [helper for helper in self._idle if helper.alive]
+            helper = self._idle.pop() if self._idle else None
+        try:
+            helper = helper or _Helper(self._vocabulary)
+        except (EOFError, OSError) as error:
+            raise RequestError(f"The grammar compiler could not start: {error!r}", status=500) from error
+        try:
+            grammar, problem = helper.compile(constraint, self._seconds)
+        except (EOFError, OSError) as error:
+            helper.kill()
+            late = isinstance(error, TimeoutError)
+            problem = f"it took over {self._seconds:g} s to compile" if late else "it is too large to compile"
+            problem += "; simplify it"
+        with self._lock:
+            self._idle.append(helper)
+        if problem:
+            raise RequestError(f"{constraint.param} is refused: {problem.rstrip('.')}.", constraint.param)
+        with self._lock:
+            self._tokenizer_info = self._tokenizer_info or tokenizer_info(self._vocabulary)
+        return load_xgrammar().CompiledGrammar.deserialize_json(grammar, self._tokenizer_info)

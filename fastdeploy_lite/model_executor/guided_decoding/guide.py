@@ -1,0 +1,91 @@
+"""Holds one reply's answer to its grammars. Thinking is free text, and never reaches them."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_lite.model_executor.guided_decoding.backend import load_xgrammar
+from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar
+from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput, Vocabulary
+
+# A mask usually takes under 0.1 ms, but some grammars take seconds. After a slow one, the next few are
+# computed beside the step loop, and their request sits out the steps meanwhile.
+SLOW_SECONDS = 0.025
+MASKS_ASIDE = 16
+
+_aside = ThreadPoolExecutor(2, "mask")
+
+
+class Guide:
+    """The answer follows `answer`, or is free. It turns into tool calls at a call's first token."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, answer: Grammar, calls: Grammar) -> None:
+        self._vocabulary = vocabulary
+        self._opener = vocabulary.markers and vocabulary.markers.think_start_id
+        self._thinking = request.phase == Phase.THINKING
+        self._calls = calls
+        self._matcher = answer and load_xgrammar().GrammarMatcher(answer)
+        self._label = Label.ANSWER
+        self._mask = np.empty((1, -(-len(vocabulary.token_bytes) // 32)), np.uint32)
+        self._pending: Future[None] | None = None
+        self._masks_aside = 0
+        if request.must_call:
+            self._begin_calls()
+
+    @property
+    def ready(self) -> bool:
+        return self._pending is None or self._pending.done()
+
+    def mask(self) -> NDArray[np.uint32] | None:
+        """A bit for each token that may come next, or None if any may."""
+        if self._thinking or not self._matcher:
+            return None
+        if self._pending:
+            self._pending.result()
+        else:
+            self._fill_mask()
+        if self._calls:
+            word, bit = divmod(self._vocabulary.call_ids[0], 32)
+            self._mask[0, word] |= 1 << bit
+        return self._mask
+
+    def follow(self, output: TokenOutput) -> None:
+        """Labels a tool call's tokens, and ends the reply when the grammar is finished."""
+        self._pending = None
+        ends_text = output.token in self._vocabulary.eos_ids
+        if output.label != Label.ANSWER and output.finish != Finish.STOP:
+            self._thinking = (self._thinking or output.token == self._opener) and not output.thinking_end
+            return
+        if self._calls and output.token == self._vocabulary.call_ids[0]:
+            self._begin_calls()
+        if not self._matcher:
+            return
+        output.label = Label.MARKER if ends_text else self._label
+        if self._vocabulary.token_bytes[output.token].strip():
+            self._calls = None  # a constrained answer has begun
+        if not self._matcher.accept_token(output.token):
+            output.finish = Finish.STUCK
+        elif ends_text or (output.finish == Finish.LENGTH and self._is_finished()):
+            output.finish = Finish.COMPLETE
+        elif self._masks_aside and not output.finish:
+            self._pending = _aside.submit(self._fill_mask)
+
+    def _begin_calls(self) -> None:
+        self._matcher, self._calls = load_xgrammar().GrammarMatcher(self._calls), None
+        self._label = Label.TOOL_CALL
+
+    def _fill_mask(self) -> None:
+        started = time.thread_time()
+        self._matcher.fill_next_token_bitmask(self._mask.view(np.int32))
+        slow = time.thread_time() - started > SLOW_SECONDS
+        self._masks_aside = MASKS_ASIDE if slow else max(self._masks_aside - 1, 0)
+
+    def _is_finished(self) -> bool:
+        """Whether only end-of-text could follow."""
+        self._fill_mask()
+        allowed = np.unpackbits(
+            self._mask.view(np.uint8), count=len(self._vocabulary.token_bytes), bitorder="little"
+        )
+        return tuple(np.flatnonzero(allowed)) == self._vocabulary.eos_ids

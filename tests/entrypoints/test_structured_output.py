@@ -1,0 +1,218 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
+
+import openai
+import psutil
+import pydantic
+import pytest
+
+from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
+from tests.support.models import CLOSE, EOS, NEVER_CLOSE, NEWLINE, OPEN
+from tests.support.server import Server, has_ended, joined, thought, user, wait_until
+
+
+class Colour(str, Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Sky(pydantic.BaseModel):
+    colour: Colour
+    clouds: int = pydantic.Field(ge=0, le=9)
+
+
+TAG = {
+    "type": "tag",
+    "begin": "<sky>",
+    "content": {"type": "json_schema", "json_schema": Sky.model_json_schema()},
+    "end": "</sky>",
+}
+QUESTION = "Describe the sky as a very small JSON object."
+KINDS = {
+    "json": (Sky.model_json_schema(), Sky.model_validate_json),
+    "json_object": (True, lambda text: isinstance(json.loads(text), dict)),
+    "regex": (r" \d{3}-[a-z]{2}", re.compile(r" \d{3}-[a-z]{2}").fullmatch),
+    "choice": (["blue, mostly", "grey"], ["blue, mostly", "grey"].__contains__),
+    "grammar": ('root ::= "sky=" hue\nhue ::= "red" | "blue"', ["sky=red", "sky=blue"].__contains__),
+    "structural_tag": (
+        {"format": TAG},
+        lambda text: Sky.model_validate_json(re.fullmatch("(?s)<sky>(.*)</sky>", text)[1]),
+    ),
+}
+SOON = {109: 12}  # "}", so that a free object ends
+# Each has its request fields, its template's, and why thinking should end.
+PHASES = {
+    "closes itself": ({"logit_bias": SOON | {CLOSE: 22}}, {}, "model"),
+    "closer forced": (
+        {"logit_bias": SOON | {CLOSE: -100, EOS: -20}, "reasoning_max_tokens": 6},
+        {},
+        "budget",
+    ),
+    "opens the block": (
+        {"logit_bias": SOON | NEVER_CLOSE | {OPEN: 100}, "reasoning_max_tokens": 6},
+        {"model_opens": True},
+        "budget",
+    ),
+    "thinking off": ({"logit_bias": SOON}, {"enable_thinking": False}, None),
+    "declines": ({"logit_bias": SOON | {OPEN: -100}}, {"model_opens": True}, None),
+}
+CASES = [(kind, phase) for kind in KINDS for phase in PHASES]
+COMMON = {"max_tokens": 200, "temperature": 0}
+
+
+def test_every_constraint_holds_in_every_phase_whole_streamed_offline_and_preempted(server, thinking_model):
+    def ask(case, stream=False):
+        fields, template, _ = PHASES[case[1]]
+        guided = {"structured_outputs": {case[0]: KINDS[case[0]][0]}, "chat_template_kwargs": template}
+        reply = server.chat(QUESTION, stream=stream, **COMMON, **fields, **guided)
+        return list(reply) if stream else reply
+
+    with ThreadPoolExecutor(2 * len(CASES)) as threads:
+        streams = threads.map(ask, CASES, [True] * len(CASES))
+        wholes, streams = list(threads.map(ask, CASES)), list(streams)
+    online = {}
+    for (kind, phase), whole, chunks in zip(CASES, wholes, streams, strict=True):
+        choice = whole.choices[0]
+        online[kind, phase] = choice.message.content, choice.message.reasoning_content
+        assert (choice.finish_reason, choice.reasoning_end_reason) == ("stop", PHASES[phase][2]), (
+            kind,
+            phase,
+        )
+        assert KINDS[kind][1](choice.message.content), (kind, phase)
+        assert thought(whole) == {"budget": 6, None: 0}.get(choice.reasoning_end_reason, thought(whole))
+        assert (joined(chunks, "content"), joined(chunks, "reasoning_content")) == online[kind, phase]
+    assert online["json", "closes itself"][1]
+
+    cramped = LLM(thinking_model, num_gpu_blocks_override=16, enable_prefix_caching=False)
+    for phase, (fields, template, _) in PHASES.items():
+        params = [
+            SamplingParams(**COMMON, **fields, guided_decoding=GuidedDecodingParams(**{kind: source}))
+            for kind, (source, _) in KINDS.items()
+        ]
+        results = cramped.chat([user(QUESTION)] * len(KINDS), params, chat_template_kwargs=template)
+        assert [(each.outputs.text, each.outputs.reasoning_content) for each in results] == [
+            online[kind, phase] for kind in KINDS
+        ]
+    assert cramped._engine.resource_manager.stats().preemptions >= 3
+
+
+def test_the_client_parses_an_object_with_an_enum_after_thinking(server):
+    extra = {"reasoning_max_tokens": 5, "logit_bias": NEVER_CLOSE}
+    reply = server.client.chat.completions.parse(
+        model="default", messages=user(QUESTION), response_format=Sky, n=3, extra_body=extra
+    )
+    assert all(isinstance(choice.message.parsed, Sky) for choice in reply.choices) and thought(reply) == 15
+
+
+LEGACY_TAG = {"structures": [{"begin": "<n>", "schema": {"const": 7}, "end": "</n>"}], "triggers": ["<n"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_json": {"const": 7}}, "7"),
+        ({"guided_json": '{"const": 7}'}, "7"),
+        ({"guided_regex": "7|8", "guided_json_object": False, "response_format": {"type": "text"}}, "[78]"),
+        ({"guided_choice": ["7"]}, "7"),
+        ({"guided_grammar": 'root ::= "7"'}, "7"),
+        ({"guided_json_object": True}, r"\{.*"),
+        ({"response_format": {"type": "json_object"}}, r"\{.*"),
+        ({"response_format": {"type": "structural_tag", "format": TAG}}, "<sky>.*"),
+        ({"structural_tag": json.dumps(LEGACY_TAG), "logit_bias": {44: 50, 94: 50}}, ".*<n>\\s*7</n>.*"),
+    ],
+)
+def test_each_spelling_is_honoured_in_completions_too(server, fields, pattern):
+    assert re.fullmatch(
+        pattern, server.complete("Say it: <n> <", **fields).choices[0].text.strip(), re.DOTALL
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ignore_eos": True},
+        {"min_tokens": 20},
+        {"stop": [",", "b"]},
+        {"stop_token_ids": [28]},
+        {"bad_words": ["a", ",", "b"]},
+        {"max_tokens": 3},
+    ],
+)
+def test_nothing_cuts_a_grammar_short_or_runs_past_it(server, fields):
+    choice = server.chat(guided_choice=["a,b"], enable_thinking=False, **fields).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("a,b", "stop")
+
+
+def test_whitespace_is_bounded(server):
+    reply = server.chat(
+        guided_json=Sky.model_json_schema(),
+        logit_bias={NEWLINE: 100, 216: 100},
+        max_tokens=300,
+        reasoning_max_tokens=1,
+    )
+    assert Sky.model_validate_json(reply.choices[0].message.content)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "param", "says"),
+    [
+        ({"guided_json": {"not": {}}}, "guided_json", "keyword 'not'"),
+        ({"guided_json": "{"}, "guided_json", "EOF"),
+        ({"guided_json": {"const": "x" * 2**20}}, "guided_json", "limit"),
+        ({"guided_regex": "(a"}, "guided_regex", "regular expression"),
+        ({"guided_choice": []}, "guided_choice", "at least 1"),
+        ({"guided_grammar": "root ::= missing"}, "guided_grammar", "missing"),
+        ({"structural_tag": {"structures": []}}, "structural_tag", "'triggers' is missing"),
+        ({"response_format": {"type": "yaml"}}, "response_format", "json_schema"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format", "both set"),
+    ],
+)
+def test_a_bad_grammar_is_a_400_before_the_stream(server, fields, param, says, stream):
+    response = server.http.post(
+        "/v1/chat/completions", json={"messages": user("Hi"), "stream": stream, **fields}
+    )
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param) and says in error["message"]
+
+
+def test_a_dead_end_fails_its_own_request(server):
+    with pytest.raises(openai.BadRequestError, match="no token can continue"):
+        server.complete("a", guided_grammar='root ::= "x" loop\nloop ::= loop "y"')
+    assert server.complete("a", guided_choice=["b"]).choices[0].text == "b"
+
+
+def test_slow_masks_sit_out_steps_and_change_no_reply(thinking_model, monkeypatch):
+    llm = LLM(thinking_model)
+    params = [
+        SamplingParams(seed=1, max_tokens=40, guided_decoding=GuidedDecodingParams(json=Sky)),
+        SamplingParams(seed=1, max_tokens=9),
+    ]
+    expected = llm.generate([QUESTION] * 2, params)
+    monkeypatch.setattr("fastdeploy_lite.model_executor.guided_decoding.guide.SLOW_SECONDS", -1)
+    assert [each.choices for each in llm.generate([QUESTION] * 2, params)] == [
+        each.choices for each in expected
+    ]
+
+
+def test_a_slow_grammar_is_killed_while_others_are_served(plain_model):
+    slow = (
+        "root ::= s0\n"
+        + "".join(f's{i} ::= "." | [^.] s{i + 1} | "\\\\" [a-z] s{i + 1}\n' for i in range(9000))
+        + 's9000 ::= "."'
+    )
+    flags = ["--grammar-timeout", 3, "--default-stop", ",", "--guided-decoding-backend", "xgrammar"]
+    with Server(plain_model, *flags) as server, ThreadPoolExecutor() as threads:
+        refused = threads.submit(server.complete, "a", guided_grammar=slow)
+        wait_until(server.engine.children)
+        assert server.complete("1, 2, 3,").choices[0].text == " 4"
+        assert not refused.done()
+        assert server.complete("a", guided_choice=["b, c"]).choices[0].text == "b, c"
+        with pytest.raises(openai.BadRequestError, match="over 3 s to compile"):
+            refused.result()
+        (helper,) = server.engine.children()
+        assert not [each for each in psutil.Process(helper.pid).memory_maps() if "libtorch" in each.path]
+        server.process.kill()
+        wait_until(lambda: has_ended(helper))

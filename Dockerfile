@@ -1,5 +1,6 @@
 # docker build --target gpu -t fastdeploy-lite:gpu .
 # docker build --target cpu -t fastdeploy-lite:cpu .
+# docker build --target router -t fastdeploy-lite:router .
 ARG CUDA_VERSION=12.6.3
 
 FROM ubuntu:24.04 AS cpu-build
@@ -18,6 +19,14 @@ COPY . .
 # setup.py imports Paddle, which links to the driver's library. A build has only the toolkit's stub of it.
 RUN ln -s libcuda.so /usr/local/cuda/lib64/stubs/libcuda.so.1 && \
     LD_LIBRARY_PATH="/usr/local/cuda/lib64/stubs:${LD_LIBRARY_PATH}" PIP_NO_CACHE_DIR=1 scripts/install.sh
+
+FROM python:3.12-slim AS router
+COPY requirements/router.lock /tmp/
+RUN pip install --no-cache-dir --no-deps -r /tmp/router.lock
+USER 10001
+EXPOSE 8000
+# A preempted request's 500 is final, and says nothing of its node's health.
+ENTRYPOINT ["vllm-router", "--host", "0.0.0.0", "--port", "8000", "--disable-retries", "--disable-circuit-breaker"]
 
 FROM ubuntu:24.04 AS runtime
 COPY scripts/install_system_packages.sh /tmp/

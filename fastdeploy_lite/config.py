@@ -43,6 +43,18 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     cpu_target: Annotated[
         Literal["avx512_bf16", "avx2", "portable"] | None, _help("kernel build (the fastest that can run)")
     ] = None
+    splitwise_role: Annotated[Literal["mixed", "prefill", "decode"], _help("mixed, prefill or decode")] = (
+        "mixed"
+    )
+    transfer_port: Annotated[
+        int, Meta(ge=0, le=65535), _help("where a prefill node serves blocks (any free port)")
+    ] = 0
+    lease_seconds: Annotated[
+        float, Meta(gt=0, le=3600), _help("how long a prefill node keeps blocks unasked for")
+    ] = 30
+    prefill_peers: Annotated[
+        tuple[str, ...], _help("addresses or ranges that a decode node may pull from (loopback)")
+    ] = ()
     reasoning_parser: Annotated[
         Literal["qwen3", "deepseek_r1", "ernie-45-vl", "ernie-45-vl-thinking"] | None,
         _help("the reply format (found from the vocabulary)"),

@@ -40,6 +40,7 @@ class Finish(IntEnum):
     LENGTH = 2
     COMPLETE = 3  # the grammar is finished
     STUCK = 4  # the grammar allows no token
+    PREEMPTED = 5  # on a decode node
 
 
 class ThinkingEnd(IntEnum):
@@ -107,6 +108,14 @@ class Sampling(Struct, frozen=True):
     ignore_eos: bool = False
 
 
+class Ticket(Struct, frozen=True, tag=True, array_like=True):
+    """Where a prefill node keeps a call's blocks."""
+
+    host: str
+    port: int
+    lease: str
+
+
 class Request(Struct, frozen=True):
     """One choice of one prompt."""
 
@@ -122,6 +131,9 @@ class Request(Struct, frozen=True):
     answer_format: Constraint | None = None
     tool_calls: Constraint | None = None
     must_call: bool = False
+    lease: str | None = None  # on a prefill node: keep the prompt's blocks under this name
+    pull: Ticket | None = None  # on a decode node
+    ends_lease: bool = False  # the last request of its call
 
 
 class Scores(Struct, frozen=True, array_like=True):
@@ -150,10 +162,16 @@ class EngineLimits(Struct, frozen=True):
 
     max_model_len: int
     slowest_step_seconds: float
+    transfer_port: int
 
 
-class EngineStats(Struct, frozen=True, array_like=True):
-    running: int
-    waiting: int
-    cache_usage: float
-    preemptions: int
+class EngineStats(Struct, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0
+    leases: int = 0
+    # Totals since the start.
+    preemptions: int = 0
+    pulled_blocks: int = 0
+    missed_blocks: int = 0
+    pull_seconds: float = 0

@@ -28,6 +28,7 @@ class Sequence:
     guide: Follower | None = None
     computed: int = 0  # how many of them have keys and values in `blocks`
     slot: int = -1
+    slot_filled: bool = False
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # prefix hits at the first admission
@@ -44,7 +45,7 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    admitted: bool  # in this step, so its slot is yet to be filled
+    admitted: bool  # its first step since, so its slot is yet to be filled
 
     @property
     def samples(self) -> bool:

@@ -60,6 +60,7 @@ class Server:
     def _stream(self, body: Json) -> Stream:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         options = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+        time.sleep(body.pop("wait", 0))
         started = time.perf_counter()
         # Parsed afterwards, because this client shares its cores with the server.
         with self.open(path, body | options) as response:
@@ -140,6 +141,13 @@ class Workloads:
                 [self._chat(text) for text in self._random.choices(self._questions, k=count)],
                 decode_rate,
             )
+        if row == "interrupted":
+            streams = [self._chat(text) for text in self._random.choices(self._questions, k=4)]
+            prompts = [
+                {"prompt": self._text(self._options.prefill_words), "max_tokens": 1, "wait": 1 + 2 * i}
+                for i in range(3)
+            ]
+            return [], streams + prompts, lambda streams: decode_rate(streams[:4])
         if row == "long-context":
             return [], [self._chat(self._text(self._options.context_words))], decode_rate
         first = {"prompt": self._text(self._options.prefill_words), "max_tokens": 1}
@@ -148,7 +156,7 @@ class Workloads:
         return [first], [first | {"prompt": f"{first['prompt']}\n{self._text(2)}"}], prefill_rate
 
 
-ROWS = ["one-stream", "many-streams", "prefill", "long-context", "prefix-hit"]
+ROWS = ["one-stream", "many-streams", "prefill", "long-context", "prefix-hit", "interrupted"]
 
 
 def spread(values: Iterable[float], digits: int) -> str:
@@ -177,6 +185,7 @@ def measure(row: str, servers: list[Server], workloads: Workloads, repeats: int)
             f"{statistics.median(map(rate, results)) / baseline:.2f}x",
             spread((statistics.median(s.arrivals[0] - s.started for s in streams) for streams in results), 2),
             spread((1000 * statistics.median(each) for each in gaps if each), 1),
+            spread((1000 * sorted(each)[len(each) * 99 // 100] for each in gaps if each), 1),
         ]
         print("|", " | ".join(cells), "|", flush=True)
 
@@ -216,8 +225,8 @@ def main() -> None:
     workloads = Workloads(read_questions(options.prompts), options)
     for server in servers:
         server.run([{"prompt": "Once upon a time", "max_tokens": 4}])
-    print("| row | server | prompt tokens | tokens/s | ratio | first token, s | token gap, ms |")
-    print("|---" * 7 + "|")
+    print("| row | server | prompt tokens | tokens/s | ratio | first token, s | gap, ms | p99 gap |")
+    print("|---" * 8 + "|")
     for row in options.rows:
         measure(row, servers, workloads, options.repeats)
     for server in servers:

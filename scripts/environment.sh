@@ -1,6 +1,7 @@
 # Sourced by the other scripts. Each step runs again only when the files that it depends on change.
 #   .venv/serve  what the server needs, and no torch
 #   .venv/test   the test tools, on top of .venv/serve
+#   .venv/router vllm-router
 # PADDLE_CUDA=cu126 (or cu129, cu130) chooses the GPU install, and is remembered; PADDLE_CUDA= undoes it.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -63,7 +64,12 @@ install_test_tools() {
     "$test_python" -m pip install -r requirements/test.lock torch==2.13.0
 }
 
-# prepare serve|test. Two scripts that start together take turns.
+install_router() {
+  "$serve_python" -m venv --clear .venv/router &&
+    .venv/router/bin/python -m pip install --no-deps -r requirements/router.lock
+}
+
+# prepare serve|router|test. Two scripts that start together take turns.
 prepare() {
   mkdir -p "$root/.venv"
   {
@@ -75,6 +81,9 @@ prepare() {
       requirements/serve.lock .venv/paddle_cuda
     compgen -G "$root/fastdeploy_lite/model_executor/ops/*.so" >/dev/null || rm -f "$root/.venv/build_ops.done"
     when_changed build_ops "Building the custom ops (about a minute)..." setup.py custom_ops
+    if [[ $1 != serve ]]; then
+      when_changed install_router "Installing vllm-router (first run only)..." requirements/router.lock
+    fi
     if [[ $1 == test ]]; then
       when_changed install_test_tools "Installing the test tools (first run only)..." requirements/test.lock
     fi

@@ -50,10 +50,12 @@ const char* fd_op_name(int op) { return size_t(op) < fd::kOps.size() ? fd::kOps[
 const char* fd_run(int target, void* stream, int op, const FdArgument* arguments, int count,
                    int64_t* result) {
   if (!fd_op_name(op) || !fd_target_name(target)) return "no such op or target";
-  static std::mutex threads_and_scratch;
-  std::lock_guard<std::mutex> lock(threads_and_scratch);
   try {
-    *result = fd::targets()[target].compute(fd::kOps[op].read({arguments, count}), stream);
+    const fd::Op call = fd::kOps[op].read({arguments, count});
+    static std::mutex threads_and_scratch;
+    std::unique_lock<std::mutex> lock(threads_and_scratch, std::defer_lock);
+    if (!std::holds_alternative<fd::CopyBlocks>(call)) lock.lock();
+    *result = fd::targets()[target].compute(call, stream);
     return nullptr;
   } catch (const std::exception& error) {
     thread_local std::string message;

@@ -99,6 +99,31 @@ struct Pack : Arguments {
   }
 };
 
+// Cache blocks to or from a host array of [layer][block]. Unlike other ops, it may run beside one.
+struct CopyBlocks : Arguments {
+  static constexpr auto kName = "copy_blocks";
+  Table<const int32_t> blocks = table<const int32_t>("blocks", kAny, 1);  // on the host
+  Table<uint8_t> host = table<uint8_t>("host");
+  bool to_device = integer("to_device");
+  std::vector<Table<uint8_t>> caches = remaining_tables<uint8_t>("caches");
+
+  // Calls copy(to, from, bytes) for each run of adjacent blocks.
+  template <class Copy>
+  void for_each_run(Copy copy) const {
+    const int64_t bytes = caches[0].width;
+    require(size_t(host.count) == caches.size() && host.width == blocks.count * bytes, "host",
+            "has the wrong shape");
+    for (int layer = 0; layer < host.count; ++layer) {
+      for (int first = 0, end = 1; first < blocks.count; first = end++) {
+        while (end < blocks.count && blocks[end] == blocks[end - 1] + 1) ++end;
+        require(blocks[first] >= 0 && blocks[end - 1] < caches[layer].count, "a block", "is out of range");
+        uint8_t *cached = caches[layer].row(blocks[first]), *staged = host.row(layer) + first * bytes;
+        copy(to_device ? cached : staged, to_device ? staged : cached, (end - first) * bytes);
+      }
+    }
+  }
+};
+
 struct Embed : Arguments {
   static constexpr auto kName = "embed";
   Table<const Row> rows = records<const Row>("rows");
@@ -210,7 +235,7 @@ struct Score : Arguments {
 };
 
 using Op = std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, Upload, Download,
-                        Pack, Embed, Rotation, ProjectQkv, Attend, AddProjection, AddGatedMlp, Logits, Sample,
-                        PostProcessNormal, Score>;
+                        Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend, AddProjection, AddGatedMlp,
+                        Logits, Sample, PostProcessNormal, Score>;
 
 }  // namespace fd

@@ -47,6 +47,15 @@ static void run(const Download& op, cudaStream_t stream) {
   check(cudaStreamSynchronize(stream));
 }
 
+// On the calling thread's own stream, since the engine's may be busy or capturing.
+static void run(const CopyBlocks& op, cudaStream_t) {
+  const auto kind = op.to_device ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+  op.for_each_run([&](void* to, const void* from, size_t bytes) {
+    check(cudaMemcpyAsync(to, from, bytes, kind, cudaStreamPerThread));
+  });
+  check(cudaStreamSynchronize(cudaStreamPerThread));
+}
+
 // bf16 on the tensor cores needs Ampere or later.
 bool is_available() {
   int device, major;

@@ -37,9 +37,9 @@ class EngineClient:
     def healthy(self) -> bool:
         return self._process.returncode is None and time.monotonic() - self._heard_at < self._patience
 
-    async def start(self, config: Config, folder: Path, vocabulary: Vocabulary) -> EngineLimits:
+    async def start(self, config: Config, folder: Path, vocabulary: Vocabulary, host: str) -> EngineLimits:
         self._exited = asyncio.create_task(asyncio.to_thread(self._process.wait))
-        self._send(messages.Start(config, os.fsencode(folder), vocabulary))
+        self._send(messages.Start(config, os.fsencode(folder), vocabulary, host))
         reply = asyncio.ensure_future(self._socket.recv())
         await asyncio.wait([reply, self._exited], return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():

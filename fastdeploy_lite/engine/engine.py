@@ -9,23 +9,32 @@ from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
 from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar, GrammarCompiler
 from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
 from fastdeploy_lite.request import EngineLimits, Request, TokenOutput
+from fastdeploy_lite.splitwise.lessor import Lessor
+from fastdeploy_lite.splitwise.puller import Puller
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
-MASK_WAIT_SECONDS = 0.001
+WAIT_SECONDS = 0.001
 
 Grammars = list[Future[Grammar] | None]
 
 
 class Engine:
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, host: str = "127.0.0.1") -> None:
+        """A prefill node serves its blocks on `host`."""
         self._runner = runner
         config = runner.config
         self._compiler = GrammarCompiler(runner.vocabulary, config.grammar_timeout)
+        self._lessor = Lessor(runner, config, host) if config.splitwise_role == "prefill" else None
+        self._puller = Puller(runner) if config.splitwise_role == "decode" else None
         self.reset()
         # No step can take longer than its tokens would one at a time.
-        self.limits = EngineLimits(runner.max_model_len, self._warm_up() * config.max_num_batched_tokens)
+        self.limits = EngineLimits(
+            runner.max_model_len,
+            self._warm_up() * config.max_num_batched_tokens,
+            0 if self._lessor is None else self._lessor.port,
+        )
         logger.info(
             "The cache holds up to %s tokens; max_model_len is %s",
             f"{runner.num_blocks * config.block_size:,}",
@@ -38,7 +47,9 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every request and prefix: an interrupted step leaves blocks published but unwritten."""
-        self.resource_manager = ResourceManagerV1(self._runner.config, self._runner.num_blocks)
+        self.resource_manager = ResourceManagerV1(
+            self._runner.config, self._runner.num_blocks, self._lessor, self._puller
+        )
 
     def prepare(self, request: Request) -> Grammars:
         """Starts compiling the request's grammars. `add` waits for any that are not done."""
@@ -62,13 +73,11 @@ class Engine:
         if not chunks:
             meanwhile()
             if self.busy:
-                time.sleep(MASK_WAIT_SECONDS)  # every request is waiting for its grammar's mask
-            return []
+                time.sleep(WAIT_SECONDS)  # every request is waiting for a mask, a transfer or a lease's end
+            return self.resource_manager.commit([])
         self._runner.forward(chunks)
         meanwhile()
-        outputs = self._runner.sample(chunks)
-        self.resource_manager.commit(outputs)
-        return outputs
+        return self.resource_manager.commit(self._runner.sample(chunks))
 
     def _warm_up(self) -> float:
         started = time.perf_counter()

@@ -1,5 +1,7 @@
 """Steps the engine, and exchanges messages with the HTTP process."""
 
+import time
+
 import zmq
 
 from fastdeploy_lite.engine.engine import Engine, Grammars
@@ -18,6 +20,7 @@ class EngineLoop:
         self._socket = socket
         self._overlap = overlap
         self._unsent: list[TokenOutput] = []
+        self._reported, self._reported_at = b"", 0.0
         self._compiling: dict[int, tuple[list[Request], Grammars]] = {}  # by the first request's id
 
     def turn(self) -> None:
@@ -28,9 +31,15 @@ class EngineLoop:
             self._unsent = self._engine.step()
 
     def _exchange(self) -> None:
-        self._socket.send(
-            messages.encode(messages.Stepped(self._unsent, self._engine.resource_manager.stats()))
-        )
+        report = messages.encode(messages.Stepped(self._unsent, self._engine.resource_manager.stats()))
+        now = time.monotonic()
+        if (
+            self._unsent
+            or report != self._reported
+            or now > self._reported_at + HEARTBEAT_MILLISECONDS / 2000
+        ):
+            self._socket.send(report)
+            self._reported, self._reported_at = report, now
         patience = (
             0 if self._engine.busy else COMPILING_MILLISECONDS if self._compiling else HEARTBEAT_MILLISECONDS
         )
@@ -41,7 +50,8 @@ class EngineLoop:
                     self._compiling[requests[0].id] = requests, self._engine.prepare(requests[0])
                 case messages.Abort(request_ids):
                     for request_id in request_ids:
-                        self._compiling.pop(request_id, None)
+                        if compiling := self._compiling.pop(request_id, None):
+                            self._engine.resource_manager.decline(compiling[0][-1])
                         self._engine.abort(request_id)
         for first_id, (requests, grammars) in list(self._compiling.items()):
             if all(future.done() for future in grammars if future):
@@ -53,5 +63,6 @@ class EngineLoop:
             for request in requests:
                 self._engine.add(request, grammars)
         except RequestError as error:
+            self._engine.resource_manager.decline(requests[-1])
             return messages.Verdict(requests[0].id, str(error), error.param, error.status)
         return messages.Verdict(requests[0].id)

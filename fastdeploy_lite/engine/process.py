@@ -29,7 +29,7 @@ def serve(socket: zmq.Socket[bytes]) -> None:
     assert isinstance(start, messages.Start)
     with startup_step("The engine could not start"):
         runner = start_runner(start.config, Path(os.fsdecode(start.folder)), start.vocabulary)
-        engine = Engine(runner)
+        engine = Engine(runner, start.host)
     socket.send(messages.encode(messages.Ready(engine.limits)))
     gc.freeze()
     loop = EngineLoop(engine, socket, overlap=runner.ASYNCHRONOUS)

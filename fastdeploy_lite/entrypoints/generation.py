@@ -7,6 +7,7 @@ from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.metrics.metrics import Metrics, ReplyMeter
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
+from fastdeploy_lite.request import Finish
 
 # After a slow reader has held us up, its backlog is written in pieces, so that others get their turn.
 MAX_DELTAS_AT_ONCE = 256
@@ -33,6 +34,9 @@ async def generate(
                 writer = reply.writers[output.request_id]
                 if writer.finished:
                     continue
+                if output.finish == Finish.PREEMPTED:
+                    message = f"Request {reply.name} was preempted: not enough blocks on the decode node."
+                    raise RequestError(f"{message} Send it again, or add decode capacity.", status=500)
                 deltas.append(writer.write(output))
                 meters[output.request_id].observe(output, finished=writer.finished)
                 if writer.finished:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from fastdeploy_lite.config import DEFAULT_MODEL, Config
 from fastdeploy_lite.engine.engine import Engine
-from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.errors import RequestError, StartupError
 from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.processor import InputProcessor
 from fastdeploy_lite.input.served_model import ServedModel
@@ -53,6 +53,8 @@ class LLM:
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """`options` are the server's engine flags, such as `max_model_len=4096`."""
         config = Config.checked(model=fspath(model), **options)
+        if config.splitwise_role != "mixed":
+            raise StartupError("splitwise_role is for the server; LLM is always mixed.")
         self._model = ServedModel(config)
         self._engine = Engine(start_runner(config, self._model.folder, self._model.vocabulary))
         self._processor = InputProcessor(self._model, config, self._engine.limits.max_model_len)

@@ -15,6 +15,7 @@ class Start(Message):
     config: Config
     folder: bytes
     vocabulary: Vocabulary
+    host: str
 
 
 class Add(Message):
@@ -43,7 +44,7 @@ class Verdict(Message):
 
 
 class Stepped(Message):
-    """One for each step, and one a second while idle."""
+    """One for each step that has news, and one a second regardless."""
 
     outputs: list[TokenOutput]
     stats: EngineStats

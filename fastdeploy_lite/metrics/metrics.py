@@ -13,7 +13,7 @@ TOKENS = tuple(4**power for power in range(1, 10))
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self._stats = EngineStats(0, 0, 0, 0)
+        self._stats = EngineStats()
 
         def gauge(name: str, meaning: str, stat: str) -> None:
             metric = Gauge(f"fastdeploy:{name}", meaning, registry=registry)
@@ -28,7 +28,13 @@ class Metrics:
         gauge("num_requests_running", "Replies being generated", "running")
         gauge("num_requests_waiting", "Replies waiting for a slot or for cache blocks", "waiting")
         gauge("gpu_cache_usage_perc", "Share of cache blocks held by requests, from 0 to 1", "cache_usage")
-        self.preemptions = counter("num_preemptions", "Replies set aside for lack of cache blocks")
+        gauge("kv_leases", "Calls whose blocks a prefill node is keeping", "leases")
+        self._totals = {
+            "preemptions": counter("num_preemptions", "Replies preempted for lack of cache blocks"),
+            "pulled_blocks": counter("kv_pulled_blocks", "Blocks that a decode node got from a prefill node"),
+            "missed_blocks": counter("kv_missed_blocks", "Prompt blocks that a decode node had to compute"),
+            "pull_seconds": counter("kv_pull_seconds", "Time spent pulling blocks"),
+        }
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens")
         self.prefix_hits = counter("prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")
         self.generation_tokens = counter("generation_tokens", "Generated tokens")
@@ -44,8 +50,9 @@ class Metrics:
             self.reasoning_ends.labels(reason.name.lower())
 
     def observe_step(self, stats: EngineStats) -> None:
-        if stats.preemptions > self._stats.preemptions:
-            self.preemptions.inc(stats.preemptions - self._stats.preemptions)
+        for stat, total in self._totals.items():
+            if growth := getattr(stats, stat) - getattr(self._stats, stat):
+                total.inc(growth)
         self._stats = stats
 
 

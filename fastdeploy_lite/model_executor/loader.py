@@ -1,7 +1,9 @@
 """Reads a safetensors checkpoint one tensor at a time, so loading needs little more memory than serving."""
 
 import json
+import math
 from collections.abc import Callable
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from safetensors import safe_open
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.model_executor.models.families import read_json
 from fastdeploy_lite.model_executor.ops.device import Bf16
+
+SAMPLE_BYTES = 8192
 
 
 class _Stored(NamedTuple):
@@ -48,6 +52,15 @@ class Checkpoint:
                         path, entry["dtype"], tuple(entry["shape"]), file.tell() + start
                     )
                     self.bytes += end - start
+
+    def fingerprint(self) -> bytes:
+        """From a sample of every tensor, so that two tunings of one model differ."""
+        digest = sha256()
+        for name, stored in sorted(self._tensors.items()):
+            with stored.path.open("rb") as file:
+                file.seek(stored.offset)
+                digest.update(name.encode() + file.read(min(math.prod(stored.shape), SAMPLE_BYTES)))
+        return digest.digest()
 
     def read(self, name: str, *shape: int) -> Bf16:
         """A view of the file, which is unmapped when the view is dropped."""

@@ -17,6 +17,7 @@ class Usage:
 
 class Reply:
     def __init__(self, jobs: Sequence[Job], shown_bytes: list[bytes]) -> None:
+        self.name = ""  # what its errors call it
         self.jobs = jobs
         self.requests = [request for job in jobs for request in job.requests]
         self.job_of_choice = [job for job in jobs for _ in job.requests]

@@ -1,11 +1,14 @@
 """Runs a step's chunks through the model. A subclass adds what is particular to its device."""
 
 from abc import ABC, abstractmethod
+from hashlib import sha256
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+from msgspec import msgpack
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from fastdeploy_lite.config import Config
@@ -14,7 +17,7 @@ from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
 from fastdeploy_lite.model_executor.ops import layout
-from fastdeploy_lite.model_executor.ops.device import Device, Records
+from fastdeploy_lite.model_executor.ops.device import GPU_TARGET, Device, Records
 from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
@@ -63,9 +66,11 @@ class ModelRunner(ABC):
             checkpoint.on_read = bar.update
             self._decoder = Decoder(model, checkpoint, ops, config.block_size)
 
-        block_bytes = self._decoder.shape.block_bytes * model.num_hidden_layers
+        self.block_bytes = self._decoder.shape.block_bytes * model.num_hidden_layers
+        layout_and_model = (device.target == GPU_TARGET, config.block_size, model, checkpoint.fingerprint())
+        self.cache_kind = sha256(msgpack.encode(layout_and_model)).digest()
         wanted = config.max_model_len or model.max_position_embeddings
-        self.num_blocks = self._count_blocks(config, block_bytes, wanted)
+        self.num_blocks = self._count_blocks(config, self.block_bytes, wanted)
         self.max_model_len = min(wanted, self.num_blocks * config.block_size)
         self._caches = self._decoder.new_caches(self.num_blocks)
 
@@ -99,6 +104,7 @@ class ModelRunner(ABC):
     def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         if not sequences:
+            self._sampler.outcomes(1)  # waits for the device: after a step, any block may be given away
             return []
         self._sampler.mask([sequence.guide.mask() if sequence.guide else None for sequence in sequences])
         self._sampler.sample(self._input.picks, self._logits)
@@ -114,6 +120,12 @@ class ModelRunner(ABC):
                 sequence.guide.follow(output)
             outputs.append(output)
         return outputs
+
+    def copy_blocks(self, blocks: list[int], host: NDArray[np.uint8], *, to_device: bool) -> None:
+        """`host` is [layer][block]. Safe beside a step that does not write these blocks."""
+        if blocks:
+            ids, layers = np.array(blocks, layout.INDEX), host.reshape(len(self._caches), -1)
+            self._device.kernels.copy_blocks(ids, layers, to_device, *self._caches)
 
     def _compute(self, batch: Batch, to_score: list[Chunk]) -> None:
         hidden = self._decoder.forward(batch, self._caches)

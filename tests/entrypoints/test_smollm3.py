@@ -83,7 +83,7 @@ class Car(pydantic.BaseModel):
 
 
 def test_the_client_gets_both_the_thinking_and_the_parsed_object(large):
-    messages = user("Give the brand, model and car_type of the Toyota Camry as JSON.")
+    messages = user("Give the brand, model and car_type (sedan, SUV or coupe) of the Toyota Camry as JSON.")
     reply = large.client.chat.completions.parse(
         model="default",
         messages=messages,

@@ -1,5 +1,6 @@
 """The real scheduler, runner and decoder through the C interface: on a GPU in SmolLM3-3B's shape."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from fastdeploy_lite.cache_manager.block_pool import chained_hash
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.self_check import check_kernels
 from fastdeploy_lite.request import Label, Phase, Request, Sampling
@@ -129,3 +131,24 @@ def test_the_start_up_check_refuses_a_kernel_that_does_nothing(gpu, reference, o
     setattr(gpu.kernels, op, lambda *values: 0)
     with pytest.raises(StartupError, match="does not match the reference"):
         check_kernels(gpu, reference)
+
+
+def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder):
+    request = Request(0, list(range(5, 75)), 4, Sampling(seed=1, ignore_eos=True), logprobs=0)
+    source, target = (start_engine(gpu, folder, num_gpu_blocks_override=12) for _ in range(2))
+    run_to_the_end(source, [request])
+    (expected,) = run_to_the_end(source, [request])  # from the prefix cache, as the target's will be
+    hashes = list(
+        itertools.accumulate(
+            [request.prompt[i : i + 16] for i in range(0, 64, 16)], chained_hash, initial=b""
+        )
+    )[1:]
+    pool, host = target.resource_manager.pool, np.empty(4 * source._runner.block_bytes, np.uint8)
+    held = pool.acquire((), 8)
+    blocks = [held[index] for index in (5, 6, 0, 3)]
+    source._runner.copy_blocks(source.resource_manager.pool.cached_prefix(hashes), host, to_device=False)
+    target._runner.copy_blocks(blocks, host, to_device=True)
+    for block, digest in zip(blocks, hashes, strict=True):
+        pool.publish(block, digest)
+    pool.release(held)
+    assert run_to_the_end(target, [request]) == [expected] and expected[0].prompt.cached_tokens == 64

@@ -35,40 +35,18 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-class Server:
-    def __init__(self, model, *flags, env=None, command=SERVE, cwd=None):
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, "--model", model, "--port", "0", *map(str, flags)],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-        )
+class Client:
+    def __init__(self, url):
+        self.url = url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=url, timeout=120)
 
     def __enter__(self):
-        try:
-            self.url = wait_until(self._announced_url, seconds=900)
-        except BaseException:
-            self.process.kill()
-            raise
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self.http = httpx.Client(base_url=self.url, timeout=120)
         return self
 
     def __exit__(self, *_):
         self.client.close()
         self.http.close()
-        self.process.kill()
-        self.process.wait()
-
-    @property
-    def log(self):
-        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
-
-    @property
-    def engine(self):
-        return psutil.Process(self.process.pid).children()[0]
 
     def chat(self, messages="Why is the sky blue?", *, stream=False, **fields):
         messages = user(messages) if isinstance(messages, str) else messages
@@ -88,6 +66,41 @@ class Server:
         samples = [sample for family in families for sample in family.samples]
         (value,) = [s.value for s in samples if s.name == f"fastdeploy:{name}" and s.labels == labels]
         return value
+
+
+class Server(Client):
+    """With a `command`, anything that takes --model and --port and says when it is ready."""
+
+    def __init__(self, model, *flags, env=None, command=SERVE):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, "--model", model, "--port", "0", *map(str, flags)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+        )
+
+    def __enter__(self):
+        try:
+            self.url = wait_until(self._announced_url, seconds=900)
+        except BaseException:
+            self.process.kill()
+            raise
+        super().__init__(self.url)
+        return self
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    @property
+    def engine(self):
+        return psutil.Process(self.process.pid).children()[0]
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log

@@ -14,4 +14,6 @@ inline void run(const Reserve& op) {
 
 inline void run(const Upload& op) { std::memcpy(op.target.row(op.row), op.source.data, op.bytes); }
 
+inline void run(const CopyBlocks& op) { op.for_each_run(std::memcpy); }
+
 inline void run(const Download& op) { std::memcpy(op.target.data, op.source.data, op.bytes); }

@@ -40,7 +40,7 @@ std::vector<uint4> shared_memory;
 const std::function<void()>* current_kernel;
 jmp_buf scheduler;
 bool progressed;
-cudaGraph_t capturing = nullptr;
+thread_local cudaGraph_t capturing = nullptr;
 
 void expect(bool holds, const char* complaint) {
   if (holds) return;

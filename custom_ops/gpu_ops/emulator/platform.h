@@ -37,6 +37,7 @@ struct alignas(16) uint4 {
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 using cudaStream_t = struct Stream*;
+constexpr cudaStream_t cudaStreamPerThread = nullptr;
 using cudaGraph_t = std::vector<std::function<void()>>*;
 using cudaGraphExec_t = cudaGraph_t;
 enum cudaError_t { cudaSuccess, cudaErrorStreamCaptureUnsupported };

@@ -1,54 +1,80 @@
-"""The scheduler. It has no phases: each step spends a token budget on tokens that are known but not computed.
+"""The scheduler. It has no phases: each step spends a token budget on known tokens that are not computed.
 
-Decoding, chunked prefill, a prefix hit and the recompute after a preemption are all that one case.
+Decoding, chunked prefill, a prefix hit, a hand-over and the recompute after a preemption are that one case.
 """
 
 from collections import OrderedDict
 
 from fastdeploy_lite.cache_manager.block_pool import BlockPool, chained_hash
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.request import EngineStats, PromptReport, Request, TokenOutput
+from fastdeploy_lite.request import (
+    EngineStats,
+    Finish,
+    Label,
+    PromptReport,
+    Request,
+    ThinkingEnd,
+    TokenOutput,
+)
 from fastdeploy_lite.sequence import Chunk, Follower, Sequence
+from fastdeploy_lite.splitwise.lessor import Lessor
+from fastdeploy_lite.splitwise.puller import Pull, Puller
 
 
 class ResourceManagerV1:
-    def __init__(self, config: Config, num_blocks: int) -> None:
+    def __init__(
+        self, config: Config, num_blocks: int, lessor: Lessor | None = None, puller: Puller | None = None
+    ) -> None:
+        """A prefill node has a `lessor`, and a decode node a `puller`."""
         self._config = config
+        self._lessor = lessor
+        self._puller = puller
         self.pool = BlockPool(num_blocks)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
+        self._pulls: dict[Sequence, Pull] = {}
         self._free_slots = list(reversed(range(config.max_num_seqs)))
-        self._preemptions = 0
+        self._failures: list[TokenOutput] = []
+        self._stats = EngineStats()
 
     def add(self, request: Request, guide: Follower | None = None) -> None:
         self.waiting[request.id] = Sequence(request, list(request.prompt), guide)
 
     def remove(self, request_id: int) -> None:
         """Harmless if the request has already ended."""
-        self.waiting.pop(request_id, None)
         if sequence := self.running.get(request_id):
             self._vacate(sequence)
+        elif sequence := self.waiting.pop(request_id, None):
+            self.decline(sequence.request)
+
+    def decline(self, request: Request) -> None:
+        """Tells the prefill node that a request which was never admitted will not pull its blocks."""
+        if self._puller and request.pull:
+            self._puller.start(request.pull, [], [], release=request.ends_lease)
 
     def schedule(self) -> list[Chunk]:
+        while self._lessor is not None and self._lessor.returned:
+            self.pool.release(self._lessor.returned.popleft())
         chunks: list[Chunk] = []
         budget = self._config.max_num_batched_tokens
-        preemptions = self._preemptions
+        preemptions = self._stats.preemptions
         for sequence in list(self.running.values()):
-            if sequence.guide and not sequence.guide.ready:
-                continue
-            if not budget or sequence.request.id not in self.running or not self._grow(sequence):
+            if not budget or sequence.request.id not in self.running:
                 break
-            chunks.append(self._next_chunk(sequence, budget, admitted=False))
-            budget -= chunks[-1].end - chunks[-1].start
-        while budget and self.waiting and self._free_slots and self._preemptions == preemptions:
+            if self._is_ready(sequence) and self._grow(sequence):
+                chunks.append(self._next_chunk(sequence, budget))
+                budget -= chunks[-1].end - chunks[-1].start
+        while budget and self.waiting and self._free_slots and self._stats.preemptions == preemptions:
             sequence = next(iter(self.waiting.values()))
             if not self._admit(sequence):
                 break
-            chunks.append(self._next_chunk(sequence, budget, admitted=True))
-            budget -= chunks[-1].end - chunks[-1].start
+            if self._is_ready(sequence):
+                chunks.append(self._next_chunk(sequence, budget))
+                budget -= chunks[-1].end - chunks[-1].start
         return chunks
 
-    def commit(self, outputs: list[TokenOutput]) -> None:
+    def commit(self, outputs: list[TokenOutput]) -> list[TokenOutput]:
+        """Returns the outputs, and the failure of any request that a decode node has preempted."""
         for output in outputs:
             sequence = self.running.get(output.request_id)
             if sequence is None:  # aborted during the step
@@ -57,21 +83,34 @@ class ResourceManagerV1:
                 output.prompt = PromptReport(sequence.cached_tokens or 0, sequence.prompt_scores)
             sequence.tokens.append(output.token)
             if output.finish:
+                self._lease_out(sequence)
                 self._vacate(sequence)
+        failures, self._failures = self._failures, []
+        return outputs + failures
 
     def stats(self) -> EngineStats:
-        usage = 1 - self.pool.free / self.pool.size
-        return EngineStats(len(self.running), len(self.waiting), usage, self._preemptions)
+        stats = self._stats
+        stats.running, stats.waiting = len(self.running), len(self.waiting)
+        stats.cache_usage = 1 - self.pool.free / self.pool.size
+        stats.leases = len(self._lessor or ())
+        return stats
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self._config.block_size)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Takes blocks for every known token at once, so a prompt that starts can also finish."""
-        size = self._config.block_size
+        request, size = sequence.request, self._config.block_size
+        # A call's choices take turns, so that later ones find the first one's blocks in the prefix cache.
+        if request.pull and any(pull.ticket == request.pull for pull in self._pulls.values()):
+            return False
         # A hit yields no logits, so it stops short of the first position whose logits are needed.
-        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        hits = self.pool.cached_prefix(self._hashes(sequence, 0, reusable // size))
+        reusable = (sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1) // size
+        hits = (
+            self.pool.cached_prefix(self._hashes(sequence, 0, reusable))
+            if self._config.enable_prefix_caching
+            else []
+        )
         blocks = self.pool.acquire(hits, self._blocks_for(sequence) - len(hits))
         if blocks is None:
             return False
@@ -79,9 +118,26 @@ class ResourceManagerV1:
         sequence.computed = len(hits) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        sequence.slot = self._free_slots.pop()
-        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        sequence.slot, sequence.slot_filled = self._free_slots.pop(), False
+        self.running[request.id] = self.waiting.pop(request.id)
+        if self._puller and request.pull:
+            missing = self._hashes(sequence, len(hits), reusable), blocks[len(hits) : reusable]
+            self._pulls[sequence] = self._puller.start(request.pull, *missing, release=request.ends_lease)
+        elif self._puller:
+            self._stats.missed_blocks += reusable - len(hits)
         return True
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        """Not while its blocks are on their way, or its grammar's mask is."""
+        if pull := self._pulls.get(sequence):
+            if not pull.done:
+                return False
+            del self._pulls[sequence]
+            self._stats.pulled_blocks += pull.count
+            self._stats.missed_blocks += len(pull.blocks) - pull.count
+            self._stats.pull_seconds += pull.seconds if pull.count else 0
+            self._advance(sequence, sequence.computed + pull.count * self._config.block_size)
+        return not sequence.guide or sequence.guide.ready
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the newest tokens by preempting the newest requests, perhaps this one."""
@@ -96,33 +152,50 @@ class ResourceManagerV1:
         sequence.blocks.extend(blocks)
         return True
 
-    def _next_chunk(self, sequence: Sequence, budget: int, *, admitted: bool) -> Chunk:
-        start = sequence.computed
-        end = sequence.computed = min(len(sequence.tokens), start + budget)
-        # Published before they are computed: each layer writes all of a step's keys before it reads any,
-        # so a later request in this very step, such as another choice of the same prompt, can share them.
-        first, last = start // self._config.block_size, end // self._config.block_size
-        if last > first:
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        start, admitted = sequence.computed, not sequence.slot_filled
+        sequence.slot_filled = True
+        # Blocks are published before they are computed: each layer writes all of a step's keys before it
+        # reads any, so a later request in this very step, such as another choice, can share them.
+        self._advance(sequence, min(len(sequence.tokens), start + budget))
+        return Chunk(sequence, start, sequence.computed, admitted)
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        first, last = sequence.computed // self._config.block_size, computed // self._config.block_size
+        sequence.computed = computed
+        if last > first and self._config.enable_prefix_caching:
             for index, digest in enumerate(self._hashes(sequence, first, last), first):
                 self.pool.publish(sequence.blocks[index], digest)
-        return Chunk(sequence, start, end, admitted)
 
     def _hashes(self, sequence: Sequence, first: int, last: int) -> list[bytes]:
-        if not self._config.enable_prefix_caching:
-            return []
         hashes, size = sequence.block_hashes, self._config.block_size
         for index in range(len(hashes), last):
             tokens = sequence.tokens[index * size : (index + 1) * size]
             hashes.append(chained_hash(hashes[-1] if hashes else b"", tokens))
         return hashes[first:last]
 
+    def _lease_out(self, sequence: Sequence) -> None:
+        full = len(sequence.request.prompt) // self._config.block_size
+        if self._lessor is not None and sequence.request.lease and full:
+            held = self.pool.acquire(sequence.blocks[:full], 0) or []
+            self._lessor.grant(sequence.request.lease, self._hashes(sequence, 0, full), held)
+
     def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
-        self.waiting[sequence.request.id] = sequence
-        self.waiting.move_to_end(sequence.request.id, last=False)
-        self._preemptions += 1
+        self._stats.preemptions += 1
+        request_id = sequence.request.id
+        if self._config.splitwise_role == "decode":
+            # A recompute is a prefill, and would stall every other stream: what this role exists to avoid.
+            self._failures.append(
+                TokenOutput(request_id, 0, Label.REJECTED, Finish.PREEMPTED, ThinkingEnd.NOT_HERE)
+            )
+        else:
+            self.waiting[request_id] = sequence
+            self.waiting.move_to_end(request_id, last=False)
 
     def _vacate(self, sequence: Sequence) -> None:
+        if pull := self._pulls.pop(sequence, None):
+            pull.cancel()
         del self.running[sequence.request.id]
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]

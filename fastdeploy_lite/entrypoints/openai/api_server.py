@@ -53,15 +53,23 @@ async def serve(
     """Returns why the server stopped, unless it was asked to."""
     # transformers takes a second to import, which overlaps the engine's import of Paddle.
     from fastdeploy_lite.entrypoints.openai.guard import Guard
+    from fastdeploy_lite.entrypoints.openai.hand_over import HandOver
     from fastdeploy_lite.entrypoints.openai.routes import Routes
     from fastdeploy_lite.input.processor import InputProcessor
     from fastdeploy_lite.input.served_model import ServedModel
 
     model = ServedModel(config)
-    limits = await engine.start(config, model.folder, model.vocabulary)
+    limits = await engine.start(config, model.folder, model.vocabulary, listeners[0].getsockname()[0])
     metrics = Metrics()
     processor = InputProcessor(model, config, limits.max_model_len)
-    app = Routes(options.served_model_name or config.model, model.tokenizer, processor, engine, metrics).app()
+    app = Routes(
+        options.served_model_name or config.model,
+        model.tokenizer,
+        processor,
+        engine,
+        metrics,
+        HandOver(config, limits.transfer_port),
+    ).app()
     metrics_port = listeners[1].getsockname()[1] if listeners[1:] else None
     server = uvicorn.Server(
         uvicorn.Config(

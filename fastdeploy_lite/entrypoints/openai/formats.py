@@ -40,13 +40,21 @@ class ReplyFormat(ABC):
             "created": int(time.time()),
             "model": model_name,
         }
+        self.fields: Json = {}  # further ones for a whole reply
+        reply.name = str(self._head["id"])
         self._chunk_head: Json = {**self._head, "object": self.CHUNK_OBJECT}
         if request.stream_options.include_usage:
             self._chunk_head["usage"] = None
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(delta, whole=True) for delta in self.reply.whole_choices(deltas)]
-        return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage()}
+        return {
+            **self._head,
+            "object": self.WHOLE_OBJECT,
+            "choices": choices,
+            "usage": self._usage(),
+            **self.fields,
+        }
 
     def chunk(self, delta: Delta) -> Json:
         return {**self._chunk_head, "choices": [self._choice(delta, whole=False)]}
@@ -136,7 +144,7 @@ class CompletionFormat(ReplyFormat):
         text, tokens = delta.content, delta.token_ids
         scores: Sequence[Scores | None] = delta.scores
         if delta.prompt and self._echoes:
-            text = self._echoes[delta.index // self.request.n] + text
+            text = self._echoes[delta.index // job.params.n] + text
             tokens, scores = job.prompt + tokens, [None, *delta.prompt.scores, *scores]
         logprobs = None if job.params.logprobs is None else self._logprobs(delta.index, tokens, scores)
         return {"text": text, **extras, "logprobs": logprobs}

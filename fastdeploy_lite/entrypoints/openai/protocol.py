@@ -64,6 +64,7 @@ class GenerationRequest(ModelRequest, GenerationFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    kv_transfer_params: dict[str, Any] = Field(default_factory=dict)
 
     def sampling_params(self, **scoring: int | None) -> SamplingParams:
         if self._lookup("chat_template"):

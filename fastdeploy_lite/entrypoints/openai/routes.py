@@ -15,10 +15,12 @@ from fastdeploy_lite.engine.client import EngineClient
 from fastdeploy_lite.entrypoints.generation import generate
 from fastdeploy_lite.entrypoints.openai import protocol
 from fastdeploy_lite.entrypoints.openai.formats import ChatFormat, CompletionFormat, Json, ReplyFormat
+from fastdeploy_lite.entrypoints.openai.hand_over import HandOver
 from fastdeploy_lite.entrypoints.openai.responses import GenerationResponse, error_response, json_response
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.processor import InputProcessor
 from fastdeploy_lite.input.tokenizer import Tokenizer
+from fastdeploy_lite.job import Job
 from fastdeploy_lite.metrics.metrics import Metrics
 from fastdeploy_lite.output.reply import Reply
 
@@ -26,6 +28,7 @@ from fastdeploy_lite.output.reply import Reply
 INLINE_BODY_BYTES = 4096
 
 Prepared = TypeVar("Prepared")
+Call = tuple[protocol.GenerationRequest, list[Job], Callable[..., ReplyFormat]]
 
 
 class Routes:
@@ -36,12 +39,14 @@ class Routes:
         processor: InputProcessor,
         engine: EngineClient,
         metrics: Metrics,
+        hand_over: HandOver,
     ) -> None:
         self._model_name = model_name
         self._tokenizer = tokenizer
         self._processor = processor
         self._engine = engine
         self._metrics = metrics
+        self._hand_over = hand_over
         self._created = int(time.time())
 
     def app(self) -> FastAPI:
@@ -89,21 +94,26 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, prepare: Callable[[bytes], ReplyFormat]) -> Response:
+    async def _generate(self, request: Request, prepare: Callable[[bytes], Call]) -> Response:
         arrived = time.monotonic()
-        form = await _prepare(request, prepare)
+        call, jobs, format_for = await _prepare(request, prepare)
+        jobs, fields = self._hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
+        form = format_for(call, Reply(jobs, self._tokenizer.shown_bytes), self._model_name, self._tokenizer)
+        form.fields = fields
+        if given_id := request.headers.get("x-request-id"):
+            form.reply.name += f" ({given_id[:200]})"
         return GenerationResponse(form, partial(generate, self._engine, self._metrics, form.reply, arrived))
 
-    def _prepare_chat(self, body: bytes) -> ReplyFormat:
+    def _prepare_chat(self, body: bytes) -> Call:
         chat = self._parse(protocol.ChatRequest, body)
         if chat.top_logprobs and not chat.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         job = self._processor.chat(
             chat, chat.sampling_params(logprobs=chat.top_logprobs if chat.logprobs else None)
         )
-        return ChatFormat(chat, Reply([job], self._tokenizer.shown_bytes), self._model_name, self._tokenizer)
+        return chat, [job], ChatFormat
 
-    def _prepare_completion(self, body: bytes) -> ReplyFormat:
+    def _prepare_completion(self, body: bytes) -> Call:
         call = self._parse(protocol.CompletionRequest, body)
         if len(call.prompt) * call.n > protocol.MAX_REPLIES:
             raise RequestError(
@@ -122,8 +132,7 @@ class Routes:
             for prompt in call.prompt
             if call.echo
         ]
-        reply = Reply(jobs, self._tokenizer.shown_bytes)
-        return CompletionFormat(call, reply, self._model_name, self._tokenizer, echoes=echoes)
+        return call, jobs, partial(CompletionFormat, echoes=echoes)
 
     def _tokenize(self, body: bytes) -> list[int]:
         call = self._parse(protocol.TokenizeRequest, body)

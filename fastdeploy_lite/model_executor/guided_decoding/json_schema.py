@@ -50,9 +50,9 @@ class _Writer:
         self._rules = rules
         self._values: dict[frozenset[frozenset[int]], Expression] = {}
         self._recursive: set[Expression] = set()
-        self._string_end = rules.share(
-            ebnf.sequence(ebnf.repeat(regex.json_character(regex.ANY), 0, None), QUOTE)
-        )
+        # As a recursion, because its masks take a tenth of the time that those of a repeat do.
+        self._string_end = end = rules.reserve()
+        rules.define(end, f"{QUOTE} | {regex.PLAIN_CHARACTER} {end} | {regex.ESCAPE} {end}")
 
     def value(self, schemas: Sequence[Schema]) -> Expression:
         cases = self._document.cases(schemas)

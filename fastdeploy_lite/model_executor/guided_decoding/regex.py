@@ -179,14 +179,19 @@ def to_ebnf(nodes: Sequence, rules: Rules, *, in_json: bool = False) -> Expressi
 
 
 def json_character(ranges: Ranges) -> Expression:
-    """One of these characters as JSON writes it. Only those that must be escaped are."""
+    return ebnf.either(_json_forms(ranges))
+
+
+def _json_forms(ranges: Ranges) -> tuple[Expression, Expression]:
+    """These characters as JSON writes them: those that stand as they are, and those that must be escaped."""
     plain = ebnf.character_class(ebnf.without(ranges, NEEDS_ESCAPE))
     escaped = [
         json.dumps(character)[2:-1]
         for character in '"\\\b\f\n\r\t'
         if any(low <= ord(character) <= high for low, high in ranges)
     ]
-    if not escaped:
-        return plain
     letters = ebnf.character_class([(ord(letter), ord(letter)) for letter in escaped])
-    return ebnf.either([plain, ebnf.sequence(ebnf.literal("\\"), letters)])
+    return plain, ebnf.sequence(ebnf.literal("\\"), letters)
+
+
+PLAIN_CHARACTER, ESCAPE = _json_forms(ANY)

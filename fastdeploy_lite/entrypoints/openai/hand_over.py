@@ -1,0 +1,50 @@
+"""What a node's role does to an API call. The router's side of this is in docs/deployment.md."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.job import Job
+from fastdeploy_lite.request import Ticket
+from fastdeploy_lite.splitwise.tickets import Tickets
+
+
+class HandOver:
+    def __init__(self, config: Config, transfer_port: int) -> None:
+        self._role = config.splitwise_role
+        self._port = transfer_port
+        self._tickets = None if self._role == "mixed" else Tickets(config)
+
+    def apply(self, jobs: list[Job], params: dict[str, Any], host: str) -> tuple[list[Job], dict[str, Any]]:
+        """Returns the jobs to run, and fields for the reply. `host` is the address that the call came to."""
+        if self._tickets and self._role == "prefill" and params.get("do_remote_decode"):
+            ticket = Ticket(host.removeprefix("::ffff:"), self._port, secrets.token_hex(16))
+            return [_prefill_only(job, ticket) for job in jobs], {
+                "kv_transfer_params": self._tickets.write(ticket)
+            }
+        if self._tickets and self._role == "decode" and (given := self._tickets.read(params)):
+            last = jobs[-1].requests[-1]
+            for job in jobs:
+                job.requests[:] = [
+                    msgspec.structs.replace(request, pull=given, ends_lease=request is last)
+                    for request in job.requests
+                ]
+        return jobs, {}
+
+
+def _prefill_only(job: Job, ticket: Ticket) -> Job:
+    """The decode node makes every token, so this one's is thrown away and needs no grammar or scores."""
+    request = msgspec.structs.replace(
+        job.requests[0],
+        max_tokens=1,
+        lease=ticket.lease,
+        logprobs=None,
+        prompt_logprobs=None,
+        answer_format=None,
+        tool_calls=None,
+        must_call=False,
+    )
+    return replace(job, requests=[request], params=job.params.model_copy(update={"n": 1, "logprobs": None}))

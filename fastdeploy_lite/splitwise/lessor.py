@@ -1,0 +1,86 @@
+"""The prefill node's side: keeps a prompt's blocks until they are pulled, refused or expired."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+import zmq
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.errors import startup_step
+from fastdeploy_lite.splitwise.protocol import Ask, Blocks, BlockStore, Signer, chunk_blocks, endpoint
+
+POLL_MILLISECONDS = 100
+MAX_ASK_BYTES = 2**16
+
+
+@dataclass(slots=True)
+class _Lease:
+    expires: float = 0
+    held: list[int] = field(default_factory=list)
+    by_hash: dict[bytes, int] = field(default_factory=dict)
+
+
+class Lessor:
+    """Serves from a thread of its own, so a transfer waits for no step. Only the scheduler frees blocks."""
+
+    def __init__(self, store: BlockStore, config: Config, host: str) -> None:
+        self._store = store
+        self._seconds = config.lease_seconds
+        self._signer = Signer()
+        self._lock = threading.Lock()
+        self._leases: dict[str, _Lease] = {}
+        self.returned: deque[list[int]] = deque()
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket.ipv6, self._socket.maxmsgsize, self._socket.sndhwm = ":" in host, MAX_ASK_BYTES, 16
+        with startup_step(f"Cannot listen for transfers on {host} port {config.transfer_port}"):
+            self._socket.bind(endpoint(host, config.transfer_port))
+        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def grant(self, name: str, hashes: list[bytes], blocks: list[int]) -> None:
+        """Takes over one hold on each block. A call with several prompts adds to one lease."""
+        with self._lock:
+            lease = self._leases.setdefault(name, _Lease())
+            lease.expires = time.monotonic() + self._seconds
+            lease.held += blocks
+            lease.by_hash.update(zip(hashes, blocks, strict=True))
+
+    def _serve(self) -> None:
+        while True:
+            if self._socket.poll(POLL_MILLISECONDS):
+                peer, *frames = self._socket.recv_multipart()
+                if ask := self._signer.open(frames[-1], Ask):
+                    self._answer(peer, ask)
+            with self._lock:
+                now = time.monotonic()
+                expired = [name for name, lease in self._leases.items() if lease.expires < now]
+            for name in expired:
+                self._end(name)
+
+    def _answer(self, peer: bytes, ask: Ask) -> None:
+        lease, blocks = self._leases.get(ask.lease), []
+        if lease and ask.cache_kind == self._store.cache_kind:
+            lease.expires = time.monotonic() + self._seconds
+            for digest in ask.hashes[: chunk_blocks(self._store)]:
+                if digest not in lease.by_hash:
+                    break
+                blocks.append(lease.by_hash[digest])
+        if not ask.hashes:
+            return self._end(ask.lease)
+        data = np.empty(len(blocks) * self._store.block_bytes, np.uint8)
+        self._store.copy_blocks(blocks, data, to_device=False)
+        header = self._signer.seal(Blocks(ask.nonce, len(blocks)))
+        self._socket.send_multipart([peer, header, data.data], copy=False)
+        return None
+
+    def _end(self, name: str) -> None:
+        """Harmless to repeat."""
+        with self._lock:
+            if lease := self._leases.pop(name, None):
+                self.returned.append(lease.held)

@@ -1,0 +1,241 @@
+"""Prefill and decode nodes behind the real router."""
+
+import itertools
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.cluster import assert_no_block_is_held, node, router_for
+from tests.support.models import CALL, CLOSE, EOS, NEVER_CLOSE, OPEN, copy_model
+from tests.support.server import joined, user, wait_until
+
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"enum": [1, 2]}}}}}
+]
+SCORED = {"logprobs": True, "top_logprobs": 2, "return_token_ids": True}
+
+_numbers = itertools.count()
+
+
+def story(sentences=8):
+    """One that no node has cached."""
+    return (
+        f"{next(_numbers)}. "
+        + "The keeper counted the ships that passed the light. " * sentences
+        + "Who counted?"
+    )
+
+
+def transfers(decode):
+    return [decode.metric(f"kv_{kind}_blocks_total") for kind in ("pulled", "missed")]
+
+
+def without_call_ids(reply):
+    for choice in reply.choices:
+        for call in choice.message.tool_calls or []:
+            call.id = ""
+    return reply.choices, reply.usage.completion_tokens_details, reply.usage.completion_tokens
+
+
+def lease(prefill, messages):
+    body = {"messages": messages, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+    return prefill.http.post("/v1/chat/completions", json=body).json()["kv_transfer_params"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"seed": 4, "temperature": 0.6, "top_p": 0.9, "n": 2},
+        *({"reasoning_max_tokens": budget, "logit_bias": NEVER_CLOSE} for budget in (0, 1, 9)),
+        {"guided_regex": "[a-z]{3} [0-9]", "reasoning_max_tokens": 3},
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "a", "schema": {"enum": ["x", "y"]}},
+            }
+        },
+        {
+            "tools": TOOLS,
+            "logit_bias": {CALL: 100},
+            "max_tokens": 60,
+            "reasoning_max_tokens": 2,
+            "parallel_tool_calls": False,
+        },
+        {"max_tokens": 1},
+        {"max_tokens": None, "max_completion_tokens": 9, "min_tokens": 9},
+        {"enable_thinking": False, "logit_bias": {EOS: 100}},
+        {"enable_thinking": False, "logit_bias": {EOS: 100}, "ignore_eos": True},
+        {"chat_template_kwargs": {"model_opens": True}, "logit_bias": {OPEN: 100}},
+        {"logit_bias": {CLOSE: 100}},
+    ],
+    ids=lambda fields: json.dumps(fields)[:70],
+)
+def test_a_disaggregated_reply_equals_the_mixed_one(server, prefill, decode, router, fields):
+    text, (pulled, missed) = story(), transfers(decode)
+    reply, expected = router.chat(text, **SCORED | fields), server.chat(text, **SCORED | fields)
+    assert without_call_ids(reply) == without_call_ids(expected)
+    assert transfers(decode)[0] >= pulled + 5 and transfers(decode)[1] == missed
+    chunks = list(router.chat(text, stream=True, **fields))
+    assert joined(chunks, "reasoning_content") == expected.choices[0].message.reasoning_content
+    assert joined(chunks, "content") == (expected.choices[0].message.content or "")
+
+
+def test_completions_and_other_routes_go_through(server, prefill, decode, router):
+    prompts, (pulled, missed) = [story(), story()], transfers(decode)
+    assert router.complete(prompts, logprobs=1).choices == server.complete(prompts, logprobs=1).choices
+    assert transfers(decode) == [pulled + 10, missed]
+    assert (
+        router.complete(prompts[0], echo=True, logprobs=1).choices
+        == server.complete(prompts[0], echo=True, logprobs=1).choices
+    )
+    for bad in ({"guided_json": {"not": {}}}, {"reasoning_max_tokens": -5}):
+        with pytest.raises(openai.BadRequestError):
+            router.chat(story(), **bad)
+    assert_no_block_is_held(prefill, decode)
+
+
+def test_only_blocks_that_the_decode_node_lacks_are_pulled_and_the_lease_ends_at_once(
+    prefill, decode, router
+):
+    assert_no_block_is_held(prefill)
+    text = story(16)
+    first = router.chat(text, max_tokens=1).usage.prompt_tokens
+    pulled = transfers(decode)[0]
+    second = router.chat(text + story(), max_tokens=1).usage.prompt_tokens
+    assert 0 <= transfers(decode)[0] - pulled - ((second - 1) // 16 - first // 16) <= 1
+    wait_until(lambda: not prefill.metric("kv_leases"), seconds=2.5)
+
+
+def test_a_preempted_request_fails_on_a_decode_node_and_harms_no_other(server, thinking_model, prefill):
+    def ask(client, seed, stream=False):
+        reply = client.chat(
+            f"{seed}. Tell me a story about a lighthouse.", stream=stream, seed=seed, **fields
+        )
+        return joined(list(reply), "content") if stream else reply.choices[0].message.content
+
+    fields = {"temperature": 1, "max_tokens": 150, "ignore_eos": True, "reasoning_max_tokens": 5}
+    with (
+        node(thinking_model, "decode", "--num-gpu-blocks-override", 14) as tiny,
+        router_for(prefill, tiny) as router,
+    ):
+        for stream in [False, True] * 6:  # more failures than would make a router drop the node
+            before = tiny.metric("num_preemptions_total")
+            with ThreadPoolExecutor() as threads:
+                older = threads.submit(ask, router, 1)
+                wait_until(lambda: tiny.metric("num_requests_running"))
+                with pytest.raises(
+                    openai.APIError, match=r"Request chatcmpl-\w+ .*not enough blocks"
+                ) as failure:
+                    ask(router, 2, stream)
+                assert stream or failure.value.status_code == 500
+                assert older.result() == ask(server, 1)
+            assert tiny.metric("num_preemptions_total") == before + 1
+        assert_no_block_is_held(prefill, tiny)
+        assert ask(router, 2) == ask(server, 2)
+
+
+def test_a_lease_that_is_never_pulled_expires_and_one_pulled_twice_is_harmless(server, prefill, decode):
+    assert_no_block_is_held(prefill)
+    messages, other = user(story()), user(story())
+    stale = lease(prefill, messages)
+    assert prefill.metric("kv_leases") == 1 and prefill.metric("gpu_cache_usage_perc") > 0
+    assert_no_block_is_held(prefill)
+    fresh, (pulled, missed) = lease(prefill, other), transfers(decode)
+    assert decode.chat(messages, kv_transfer_params=stale).choices == server.chat(messages).choices
+    assert transfers(decode)[0] == pulled and transfers(decode)[1] >= missed + 5
+    assert decode.chat(other, kv_transfer_params=fresh).choices == server.chat(other).choices
+    assert transfers(decode)[0] >= pulled + 5
+    for replayed in (other, user(story())):
+        assert decode.chat(replayed, kv_transfer_params=fresh).choices == server.chat(replayed).choices
+    assert_no_block_is_held(prefill, decode)
+
+
+def test_another_prompt_s_ticket_or_a_made_up_one_gives_no_blocks(server, prefill, decode):
+    real = lease(prefill, user(story()))["ticket"]
+    for params in (
+        {"ticket": real},
+        {"ticket": real[:-2] + "00"},
+        {"ticket": 7},
+        {"remote_host": "127.0.0.1"},
+        None,
+    ):
+        messages, pulled = user(story()), transfers(decode)[0]
+        assert decode.chat(messages, kv_transfer_params=params).choices == server.chat(messages).choices
+        assert transfers(decode)[0] == pulled
+
+
+@pytest.mark.parametrize("difference", ["weights", "block size", "key", "peers"])
+def test_a_peer_that_does_not_match_gives_no_blocks(thinking_model, prefill, tmp_path, difference):
+    model = thinking_model
+    if difference == "weights":
+        model = copy_model(thinking_model, tmp_path)
+        weights = load_file(model / "model.safetensors")
+        weights["model.layers.3.self_attn.k_proj.weight"] *= 2
+        (model / "model.safetensors").unlink()
+        save_file(weights, model / "model.safetensors")
+    flags = {"block size": ["--block-size", 32], "peers": ["--prefill-peers", "127.0.0.2/31"]}.get(
+        difference, []
+    )
+    env = {"FD_TRANSFER_KEY": "other"} if difference == "key" else {}
+    with node(model, "decode", "--no-enable-prefix-caching", *flags, env=env) as other:
+        messages = user(story())
+        assert (
+            other.chat(messages, kv_transfer_params=lease(prefill, messages)).choices
+            == other.chat(messages).choices
+        )
+        assert transfers(other)[0] == 0 < transfers(other)[1]
+        assert_no_block_is_held(prefill, other)
+
+
+def test_the_prefill_node_dies_mid_transfer_while_other_streams_go_on(server, thinking_model, decode):
+    with node(thinking_model, "prefill") as doomed, ThreadPoolExecutor() as threads:
+        messages = user(story(100))
+        ticket = lease(doomed, messages)
+        doomed.engine.suspend()
+        reply = threads.submit(decode.chat, messages, kv_transfer_params=ticket)
+        wait_until(lambda: decode.metric("num_requests_running"))
+        assert decode.chat("Hi", max_tokens=4).usage.completion_tokens == 4 and not reply.done()
+        doomed.engine.kill()
+        assert reply.result(30).choices == server.chat(messages).choices
+    assert_no_block_is_held(decode)
+
+
+def test_the_decode_node_dies(thinking_model, prefill):
+    with node(thinking_model, "decode") as doomed, router_for(prefill, doomed) as router:
+        stream = router.chat(story(), stream=True, max_tokens=1000, ignore_eos=True)
+        next(stream)
+        doomed.engine.kill()
+        with pytest.raises(openai.APIError, match="engine was killed"):
+            list(stream)
+        doomed.process.wait(30)
+        with pytest.raises(openai.InternalServerError):
+            router.chat(story())
+        assert_no_block_is_held(prefill)
+
+
+@pytest.mark.parametrize("stage", ["prefill", "transfer", "decode"])
+def test_a_client_may_leave_at_any_stage(prefill, decode, router, stage):
+    messages, finished = user(story(150)), decode.metric("request_success_total")
+    body, target = {"model": "default", "messages": messages, "max_tokens": 300, "ignore_eos": True}, router
+    if stage == "transfer":
+        body["kv_transfer_params"], target = lease(prefill, messages), decode
+        prefill.engine.suspend()
+    text = json.dumps(body)
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    try:
+        with socket.create_connection(("127.0.0.1", httpx.URL(target.url).port)) as link:
+            link.sendall(f"{head}Content-Length: {len(text)}\r\n\r\n{text}".encode())
+            wait_until(lambda: (prefill if stage == "prefill" else decode).metric("num_requests_running"))
+            time.sleep(0.2 * (stage == "decode"))
+        assert_no_block_is_held(decode)
+    finally:
+        prefill.engine.resume()
+    assert_no_block_is_held(prefill, decode)
+    assert decode.metric("request_success_total") == finished

@@ -17,6 +17,8 @@ from fastdeploy_lite.inter_communicator.sockets import new_address, open_pair
 from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput, Vocabulary
 
 LEAST_PATIENCE_SECONDS = 10
+# By default glibc hands each transfer's buffers back to the kernel, and faulting them in halves its speed.
+MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 Inbox = asyncio.Queue[TokenOutput | RequestError | None]  # None: accepted
 
@@ -27,7 +29,9 @@ class EngineClient:
         address = new_address()
         self._socket.bind(address)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "fastdeploy_lite.engine.process", address], stdin=subprocess.PIPE
+            [sys.executable, "-m", "fastdeploy_lite.engine.process", address],
+            stdin=subprocess.PIPE,
+            env=MALLOC_SETTINGS | os.environ,
         )
         self._inboxes: dict[int, Inbox] = {}
         self._heard_at = time.monotonic()

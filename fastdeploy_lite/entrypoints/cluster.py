@@ -30,7 +30,7 @@ def free_port(port: int = 0) -> int:
 
 def router_command(router: str, port: int, urls: dict[str, list[str]]) -> list[str]:
     """`urls` has the nodes of each role."""
-    command = [router, "--host", LOOPBACK, "--port", str(port), "--log-level", "warning"]
+    command = [router, "--host", LOOPBACK, "--port", str(port), "--log-level", "error"]
     command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
     # A preempted request's 500 is final, and says nothing of its node's health.
     command += ["--worker-startup-check-interval", "1", "--disable-retries", "--disable-circuit-breaker"]

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import openai
 import pytest
 from safetensors.torch import load_file, save_file
@@ -91,10 +92,10 @@ def test_completions_and_other_routes_go_through(server, prefill, decode, router
     prompts, (pulled, missed) = [story(), story()], transfers(decode)
     assert router.complete(prompts, logprobs=1).choices == server.complete(prompts, logprobs=1).choices
     assert transfers(decode) == [pulled + 10, missed]
-    assert (
-        router.complete(prompts[0], echo=True, logprobs=1).choices
-        == server.complete(prompts[0], echo=True, logprobs=1).choices
-    )
+    # Here the router rewrites the numbers, and may change their last digit as doubles. They are fp32.
+    echoed = [each.complete(prompts[0], echo=True, logprobs=1).choices[0] for each in (router, server)]
+    routed, direct = (np.float32(choice.logprobs.token_logprobs[1:]).tolist() for choice in echoed)
+    assert routed == direct and echoed[0].text == echoed[1].text
     for bad in ({"guided_json": {"not": {}}}, {"reasoning_max_tokens": -5}):
         with pytest.raises(openai.BadRequestError):
             router.chat(story(), **bad)

@@ -56,7 +56,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         tuple[str, ...], _help("addresses or ranges that a decode node may pull from (loopback)")
     ] = ()
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1", "ernie-45-vl", "ernie-45-vl-thinking"] | None,
+        Literal["qwen3", "deepseek_r1", "ernie-45-vl", "ernie-45-vl-thinking", "ernie-x1"] | None,
         _help("the reply format (found from the vocabulary)"),
     ] = None
     reasoning_max_tokens: Annotated[

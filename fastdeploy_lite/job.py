@@ -12,6 +12,7 @@ class Job:
     params: SamplingParams
     stop: list[str]
     follows_marker: bool
+    answer_end_id: int | None
     verbatim: bool  # the answer's leading whitespace is part of what was asked for
 
     @property

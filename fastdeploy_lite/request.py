@@ -55,6 +55,7 @@ class Markers(Struct, frozen=True):
     think_start_id: int | None
     think_end_id: int
     closer: tuple[int, ...]  # all that is written to end thinking, think_end_id among it
+    answer_end_id: int | None = None  # follows the answer and a line break, and ends the reply
 
 
 class Vocabulary(Struct, frozen=True):

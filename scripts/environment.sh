@@ -1,7 +1,7 @@
 # Sourced by the other scripts. Each step runs again only when the files that it depends on change.
 #   .venv/serve  what the server needs, and no torch
 #   .venv/test   the test tools, on top of .venv/serve
-#   .venv/router vllm-router
+#   .venv/router and .venv/paddlenlp  those two programs, whose dependencies clash with ours
 # PADDLE_CUDA=cu126 (or cu129, cu130) chooses the GPU install, and is remembered; PADDLE_CUDA= undoes it.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -69,7 +69,12 @@ install_router() {
     .venv/router/bin/python -m pip install --no-deps -r requirements/router.lock
 }
 
-# prepare serve|router|test. Two scripts that start together take turns.
+install_paddlenlp() {
+  "$serve_python" -m venv --clear .venv/paddlenlp &&
+    .venv/paddlenlp/bin/python -m pip install --no-deps -r requirements/paddlenlp.lock
+}
+
+# prepare serve|router|paddlenlp|test. Two scripts that start together take turns.
 prepare() {
   mkdir -p "$root/.venv"
   {
@@ -81,7 +86,10 @@ prepare() {
       requirements/serve.lock .venv/paddle_cuda
     compgen -G "$root/fastdeploy_lite/model_executor/ops/*.so" >/dev/null || rm -f "$root/.venv/build_ops.done"
     when_changed build_ops "Building the custom ops (about a minute)..." setup.py custom_ops
-    if [[ $1 != serve ]]; then
+    if [[ $1 == paddlenlp || $1 == test ]]; then
+      when_changed install_paddlenlp "Installing PaddleNLP (first run only)..." requirements/paddlenlp.lock
+    fi
+    if [[ $1 == router || $1 == test ]]; then
       when_changed install_router "Installing vllm-router (first run only)..." requirements/router.lock
     fi
     if [[ $1 == test ]]; then

@@ -65,6 +65,12 @@ class Arguments {
     return {static_cast<T*>(argument.data), count == kAny ? int(argument.rows) : count, given_width};
   }
 
+  // One row, or null if the number 0 stands in its place.
+  const float* optional_row(const char* name, int64_t width) {
+    if (!exhausted() && next_->rows < 0) return integer(name, 0, 1, 0), nullptr;
+    return table<const float>(name, 1, width).data;
+  }
+
   // Two arguments: how many records are in use, and their array.
   template <class T>
   Table<T> records(const char* name) {

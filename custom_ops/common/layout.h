@@ -23,6 +23,9 @@ constexpr int kMaxMarkerTokens = 32;
 constexpr int kMaxTopLogprobs = 20;
 // A gated weight alternates this many gate rows with as many up rows, so one tile holds both factors.
 constexpr int kGateRun = 32;
+// In a stack of matrices, each starts at a multiple of this many rows.
+constexpr int kStackUnit = 64;
+constexpr int kMaxExperts = 1024;
 
 // One token of a step. A sequence's rows are adjacent and in order.
 struct Row {

@@ -9,6 +9,8 @@ namespace fd {
 
 constexpr int gated_outputs(int inner) { return ceil_div(inner, kGateRun) * 2 * kGateRun; }
 
+constexpr int stacked_outputs(int outputs) { return ceil_div(outputs, kStackUnit) * kStackUnit; }
+
 FD_INLINE bool next_row_follows(const Table<const Row>& rows, int index) {
   return index + 1 < rows.count && rows[index + 1].first_block == rows[index].first_block &&
          rows[index + 1].position == rows[index].position + 1;
@@ -72,30 +74,38 @@ struct Download : Arguments {
 struct Pack : Arguments {
   static constexpr auto kName = "pack";
   Table<uint8_t> packed = table<uint8_t>("packed", 1);
-  bool gated = integer("gated");  // two parts, gate and up, that alternate in runs of kGateRun
+  enum Joint { kJoined, kGated, kStacked } joint = Joint(integer("joint", 0, 1, kStacked));
   std::vector<Table<const Bf16>> parts = remaining_tables<const Bf16>("parts");
-  bool paired =
-      (require(!gated || (parts.size() == 2 && parts[0].count == parts[1].count), "gated", "needs a pair"),
-       true);
   int inputs = parts[0].width;
 
+  // Gated parts are pairs of gate and up, which alternate in runs of kGateRun. Stacked ones are padded.
   int outputs() const {
     int count = 0;
-    for (const auto& part : parts) count += part.count;
-    return gated ? gated_outputs(parts[0].count) : count;
+    for (const auto& part : parts) {
+      require(joint == kJoined || part.count == parts[0].count, "parts", "must be of one size");
+      count += part.count;
+    }
+    require(joint != kGated || parts.size() % 2 == 0, "gated parts", "must come in pairs");
+    return joint == kJoined ? count : rows_of_each() * int(parts.size()) / (joint == kGated ? 2 : 1);
   }
 
   // Null for padding.
   const Bf16* row(int output) const {
-    if (gated) {
-      const int index = output / (2 * kGateRun) * kGateRun + output % kGateRun;
-      return index < parts[0].count ? parts[output / kGateRun % 2].row(index) : nullptr;
+    size_t part = 0;
+    if (joint == kJoined) {
+      for (; part < parts.size() && output >= parts[part].count; ++part) output -= parts[part].count;
+    } else {
+      part = output / rows_of_each(), output %= rows_of_each();
     }
-    for (const auto& part : parts) {
-      if (output < part.count) return part.row(output);
-      output -= part.count;
+    if (joint == kGated) {
+      part = 2 * part + output / kGateRun % 2;
+      output = output / (2 * kGateRun) * kGateRun + output % kGateRun;
     }
-    return nullptr;
+    return part < parts.size() && output < parts[part].count ? parts[part].row(output) : nullptr;
+  }
+
+  int rows_of_each() const {
+    return joint == kGated ? gated_outputs(parts[0].count) : stacked_outputs(parts[0].count);
   }
 };
 
@@ -136,6 +146,7 @@ struct Rotation : Arguments {
   static constexpr auto kName = "rotation";
   Table<const Row> rows = records<const Row>("rows");
   Table<const float> frequencies = table<const float>("frequencies", 1);
+  float magnitude = real("magnitude");
   Table<float> rotation = table<float>("rotation", rows.count, 2 * frequencies.width);
 };
 
@@ -150,7 +161,8 @@ struct PagedAttention : Arguments {
   Table<float> qkv = table<float>("qkv", rows.count, int64_t(heads + 2 * kv_heads) * head_dim);
 };
 
-// RMSNorm, the QKV product and RoPE. Keys and values go to the cache; queries stay in `qkv`.
+// RMSNorm, the QKV product, any bias and norms of heads, and RoPE. Keys and values go to the cache; queries
+// stay in `qkv`.
 struct ProjectQkv : PagedAttention {
   static constexpr auto kName = "project_qkv";
   Weight projection = weight("projection", qkv.width);
@@ -158,6 +170,8 @@ struct ProjectQkv : PagedAttention {
   Table<const float> norm = table<const float>("norm", 1, hidden.width);
   float epsilon = real("epsilon");
   bool rotate = integer("rotate");
+  const float* bias = optional_row("bias", qkv.width);
+  const float* head_norms = optional_row("head_norms", 2 * head_dim);  // the queries', then the keys'
   Table<const float> rotation = table<const float>("rotation", rows.count, head_dim);
 };
 
@@ -187,6 +201,23 @@ struct AddGatedMlp : Arguments {
   Table<float> hidden = table<float>("hidden", count, down.outputs);
   Table<const float> norm = table<const float>("norm", 1, hidden.width);
   float epsilon = real("epsilon");
+};
+
+// hidden += the weighted sum of the gated MLPs that the router chooses for each row
+struct AddExperts : Arguments {
+  static constexpr auto kName = "add_experts";
+  int count = integer("count", 1);
+  Table<float> hidden = table<float>("hidden", count);
+  Table<const float> norm = table<const float>("norm", 1, hidden.width);
+  float epsilon = real("epsilon");
+  Table<const float> gates = table<const float>("gates", kAny, hidden.width);
+  Table<const float> bias = table<const float>("bias", 1, gates.count);
+  int chosen = integer("chosen", 1, 1, gates.count);
+  int shared = integer("shared", 0, 1, kMaxExperts - gates.count);
+  bool normalize = integer("normalize");
+  int experts = gates.count + shared, taken = chosen + shared;
+  Weight down = weight("down", experts* stacked_outputs(hidden.width));
+  Weight gate_up = weight("gate_up", experts* gated_outputs(down.inputs), hidden.width);
 };
 
 // RMSNorm and the output head, for the picked rows alone.
@@ -236,6 +267,6 @@ struct Score : Arguments {
 
 using Op = std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, Upload, Download,
                         Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend, AddProjection, AddGatedMlp,
-                        Logits, Sample, PostProcessNormal, Score>;
+                        AddExperts, Logits, Sample, PostProcessNormal, Score>;
 
 }  // namespace fd

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "../common/post_process.h"
+#include "../common/routing.h"
 #include "../common/sampling_rules.h"
 #include "../common/targets.h"
 #include "thread_pool.h"

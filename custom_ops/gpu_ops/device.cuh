@@ -87,6 +87,7 @@ void run(const ProjectQkv& op, cudaStream_t stream);
 void run(const Attend& op, cudaStream_t stream);
 void run(const AddProjection& op, cudaStream_t stream);
 void run(const AddGatedMlp& op, cudaStream_t stream);
+void run(const AddExperts& op, cudaStream_t stream);
 void run(const Logits& op, cudaStream_t stream);
 void run(const Sample& op, cudaStream_t stream);
 void run(const PostProcessNormal& op, cudaStream_t stream);

@@ -30,6 +30,10 @@ class ChatTemplate:
         except RequestError as error:
             raise StartupError(" ".join(str(error).split())) from error
 
+    @property
+    def source(self) -> str:
+        return self._source or str(self._tokenizer.pretrained.chat_template or "")
+
     def render(self, conversation: Conversation, enable_thinking: bool | None) -> tuple[str, Start]:
         if reserved := self._reserved.intersection(conversation.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs")
@@ -74,7 +78,7 @@ class ChatTemplate:
         return self._tokenizer.protect(fields) if message.role in ("user", "tool") else fields
 
     def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        if not (self._source or self._tokenizer.pretrained.chat_template):
+        if not self.source:
             raise RequestError("This model has no chat template. Use completions, or set --chat-template.")
         try:
             return str(self._apply(messages, chat_template=self._source, tokenize=False, **options))

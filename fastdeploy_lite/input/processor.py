@@ -124,7 +124,14 @@ class InputProcessor:
         ]
         stop = [text for text in params.stop or self._config.default_stop if text and not answer_format]
         verbatim = answer_format is not None and answer_format.kind in VERBATIM_KINDS
-        return Job(requests, params, stop, start.follows_marker, verbatim)
+        return Job(
+            requests,
+            params,
+            stop,
+            start.follows_marker,
+            self._markers.answer_end_id if self._markers else None,
+            verbatim,
+        )
 
     def _sampling(self, params: SamplingParams, max_tokens: int, banned: tuple[int, ...]) -> Sampling:
         self._tokenizer.check_ids(list(params.logit_bias), "logit_bias")

@@ -29,7 +29,13 @@ class ServedModel:
         self.sampling_defaults: dict[str, Any] = defaults.model_dump(
             include=MODEL_DEFAULTS, exclude_none=True
         )
-        markers = probe_markers(self.tokenizer.token_id, config.reasoning_parser)
+        texts = self.tokenizer.token_bytes
+        line_break = max((token for token, text in enumerate(texts) if text == b"\n"), default=None)
+        markers = probe_markers(
+            self.tokenizer.token_id, line_break, config.reasoning_parser, self.template.source
+        )
+        if markers and markers.answer_end_id is not None:
+            eos_ids = self._eos_ids([*eos_ids, markers.answer_end_id])
         call_ids = tuple(
             token for text in (CALL_START, CALL_END) if (token := self.tokenizer.token_id(text)) is not None
         )

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
+from fastdeploy_lite.input.sentencepiece import from_sentencepiece
 
 # Control tokens that tokenizers often do not mark as special.
 MARKER = re.compile(r"</?(think|tool_call|tool_response|response|image)>|<\W?[|\uff5c].*>")
@@ -24,10 +25,14 @@ CHARACTERS_PER_TOKEN = 8
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         with startup_step(f"Cannot load the tokenizer in {folder}"):
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
+                self.pretrained = from_sentencepiece(folder)
+            else:
+                self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._added: dict[int, AddedToken] = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in self._added.items() if token.special)
         self._control = {
@@ -88,7 +93,16 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence(
             [normalizers.Replace(self._wedge, ""), *filter(None, [source.normalizer])]
         )
-        backend.pre_tokenizer = source.pre_tokenizer
+        # A SentencePiece model has its control tokens among its pieces, and would put them together again.
+        spellable = [
+            text for text in self._control if [piece.value for piece in source.model.tokenize(text)] == [text]
+        ]
+        cuts = (
+            [pre_tokenizers.Split(Regex(f"(?={'|'.join(map(re.escape, spellable))})."), "isolated")]
+            if spellable and not self._byte_level
+            else []
+        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [source.pre_tokenizer]), *cuts])
         for _, token in sorted(self._added.items()):
             flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
             normalized = token.normalized and token.content not in self._control
@@ -99,14 +113,13 @@ class Tokenizer:
         """As many as there are logits, which may be more than there are tokens."""
         if (tokens := self._backend.get_vocab_size()) > vocab_size:
             raise StartupError(f"The tokenizer has {tokens:,} tokens, but the model has only {vocab_size:,}.")
-        byte_level = "ByteLevel" in repr(self._backend.decoder)
         to_latin1 = {ord(character): byte for byte, character in bytes_to_unicode().items()}
 
         def read(index: int) -> bytes:
             piece: str = self._backend.id_to_token(index) or ""
             if index in self._added:
                 return piece.encode()
-            if byte_level:
+            if self._byte_level:
                 return piece.translate(to_latin1).encode("latin-1", "ignore")
             byte = BYTE_TOKEN.fullmatch(piece)
             return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()

@@ -5,16 +5,19 @@ import math
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import safe_open
 
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.model_executor.models.families import read_json
-from fastdeploy_lite.model_executor.ops.device import Bf16
+from fastdeploy_lite.model_executor.ops.device import Bf16, narrow, widen
 
 SAMPLE_BYTES = 8192
+# Paddle stores bf16 as U16.
+DTYPES = {"BF16": np.uint16, "U16": np.uint16, "F16": np.float16, "F32": np.float32}
 
 
 class _Stored(NamedTuple):
@@ -35,7 +38,7 @@ def weight_files(folder: Path) -> list[Path]:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._tensors: dict[str, _Stored] = {}
-        self.bytes = 0
+        self.bytes = 0  # as bf16
         self.on_read: Callable[[int], object] = lambda size: None
         for path in weight_files(folder):
             # The library checks the file. It can only copy tensors out, and has no bf16 for NumPy.
@@ -47,11 +50,11 @@ class Checkpoint:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 header.pop("__metadata__", None)
                 for name, entry in header.items():
-                    start, end = entry["data_offsets"]
+                    start, _ = entry["data_offsets"]
                     self._tensors[name] = _Stored(
                         path, entry["dtype"], tuple(entry["shape"]), file.tell() + start
                     )
-                    self.bytes += end - start
+                    self.bytes += 2 * math.prod(entry["shape"])
 
     def fingerprint(self) -> bytes:
         """From a sample of every tensor, so that two tunings of one model differ."""
@@ -62,7 +65,24 @@ class Checkpoint:
                 digest.update(name.encode() + file.read(min(math.prod(stored.shape), SAMPLE_BYTES)))
         return digest.digest()
 
-    def read(self, name: str, *shape: int) -> Bf16:
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def bf16(self, name: str, *shape: int) -> Bf16:
+        """Other precisions are rounded."""
+        tensor = self._view(name, shape)
+        if tensor.dtype == np.uint16:
+            return tensor
+        rounded = np.empty(shape, np.uint16)
+        for first in range(0, len(tensor), 256):
+            rounded[first : first + 256] = narrow(tensor[first : first + 256].astype(np.float32))
+        return rounded
+
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        tensor = self._view(name, shape)
+        return widen(tensor) if tensor.dtype == np.uint16 else tensor.astype(np.float32)
+
+    def _view(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """A view of the file, which is unmapped when the view is dropped."""
         stored = self._tensors.get(name)
         if stored is None:
@@ -71,8 +91,9 @@ class Checkpoint:
             raise StartupError(
                 f"The tensor {name} has shape {stored.shape}, but config.json implies {shape}."
             )
-        if stored.dtype != "BF16":
-            raise StartupError(f"The tensor {name} is {stored.dtype}; only BF16 checkpoints are implemented.")
-        tensor: Bf16 = np.asarray(np.memmap(stored.path, np.uint16, "r", stored.offset, shape))
-        self.on_read(tensor.nbytes)
-        return tensor
+        if stored.dtype not in DTYPES:
+            raise StartupError(
+                f"The tensor {name} is {stored.dtype}; only BF16, F16 and F32 are implemented."
+            )
+        self.on_read(2 * math.prod(shape))
+        return np.asarray(np.memmap(stored.path, DTYPES[stored.dtype], "r", stored.offset, shape))

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.ops import layout
-from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Ops
+from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records, widen
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Ops, Qkv, Router
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.reference_sampling import keyed_sample, sampling_probabilities
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
@@ -70,9 +70,20 @@ def _model_results(ops: Ops) -> Iterator[tuple[str, NDArray[np.float32]]]:
     table, square = ops.weight(matrix(VOCABULARY, WIDTH)), ops.weight(matrix(WIDTH, WIDTH))
     gate_up = ops.gated_weight(matrix(INNER, WIDTH), matrix(INNER, WIDTH))
     down = ops.weight(matrix(WIDTH, INNER))
+    router = Router(ops.activation(widen(matrix(3, WIDTH))), ops.vector(np.zeros(3, np.float32)), 2, 1, True)
+    experts = (
+        ops.gated_weight(*(matrix(16, WIDTH) for _ in range(8))),
+        ops.stacked_weight(*(matrix(WIDTH, 16) for _ in range(4))),
+    )
     for head_dim in (64, 128):
         shape = AttentionShape(kv_heads=2, heads=4, head_dim=head_dim, block_size=16)
-        cache, projection = ops.cache(shape, 5), ops.weight(matrix(8 * head_dim, WIDTH))
+        bias, head_norms = (
+            ops.vector(rng.uniform(0.5, 1, heads * head_dim).astype(np.float32)) for heads in (8, 2)
+        )
+        cache, weights = (
+            ops.cache(shape, 5),
+            Qkv(ops.weight(matrix(8 * head_dim, WIDTH)), True, bias, head_norms),
+        )
         frequencies = ops.vector(rng.uniform(0, 1, head_dim // 2).astype(np.float32))
         for start, rows in ((0, PROMPT), (PROMPT, 1)):
             tokens = rng.integers(VOCABULARY, size=rows).tolist()
@@ -84,12 +95,13 @@ def _model_results(ops: Ops) -> Iterator[tuple[str, NDArray[np.float32]]]:
             yield "embed", ops.read(ops.embed(batch, table), rows)
             rotation = ops.rotation(batch, shape, frequencies)
             yield "rotation", ops.read(rotation, rows)
-            qkv = ops.project_qkv(batch, shape, cache, first, norm, projection, rotation, rotate=True)
+            qkv = ops.project_qkv(batch, shape, cache, first, norm, weights, rotation)
             yield "project_qkv", ops.read(qkv, rows)[:, : shape.heads * head_dim]
             yield "attend", ops.read(ops.attend(batch, shape, cache, qkv), rows)
             yield "logits", ops.read(ops.logits(picks, first, norm, table), rows)
             yield "add_projection", ops.read(ops.add_projection(batch, second, first, square), rows)
             yield "add_gated_mlp", ops.read(ops.add_gated_mlp(batch, third, norm, gate_up, down), rows)
+            yield "add_experts", ops.read(ops.add_experts(batch, first, norm, router, *experts), rows)
 
 
 def _check_sampler(ops: NativeOps) -> None:

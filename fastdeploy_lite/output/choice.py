@@ -51,6 +51,7 @@ class ChoiceWriter:
         self._decoder = _Utf8Decoder("ignore")
         self._stops = StopStrings(job.stop, include=job.params.include_stop_str_in_output)
         self._calls = ToolCallReader()
+        self._line_break = ""
         self._follows_marker = job.follows_marker
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
         self.finished = False
@@ -85,8 +86,21 @@ class ChoiceWriter:
             self._follows_marker &= not self.job.verbatim
             text = self._text(output.token)
             delta.content = self._stops.feed(text) if self.tokens > self.job.params.min_tokens else text
+        if self.job.answer_end_id is not None and not self.job.verbatim:
+            self._hold_line_break(delta, output)
         finish = Finish.STOP if self._stops.matched else output.finish
         return self._finish(delta, finish) if finish else delta
+
+    def _hold_line_break(self, delta: Delta, output: TokenOutput) -> None:
+        """The one before the answer's end marker belongs to the marker."""
+        text, self._line_break = self._line_break + delta.content, ""
+        if output.token == self.job.answer_end_id:
+            delta.content = (text + self._stops.flush()).removesuffix("\n")
+        elif output.finish or self._stops.matched:
+            delta.content = text
+        else:
+            delta.content = text.removesuffix("\n")
+            self._line_break = text[len(delta.content) :]
 
     def _text(self, token: int) -> str:
         text = self._decoder.decode(self._shown_bytes[token])

@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 OPENER = "<think>"
 CLOSER = "</think>"
+ANSWER_START, ANSWER_END = "<response>", "</response>"
 
 
 class Start(NamedTuple):
@@ -18,7 +19,9 @@ class Start(NamedTuple):
     follows_marker: bool = False  # so the reply's leading whitespace means nothing
 
 
-def probe_markers(token_id: Callable[[str], int | None], parser: str | None) -> Markers | None:
+def probe_markers(
+    token_id: Callable[[str], int | None], line_break: int | None, parser: str | None, template: str
+) -> Markers | None:
     think_end_id = token_id(CLOSER)
     if think_end_id is None:
         if parser:
@@ -28,13 +31,22 @@ def probe_markers(token_id: Callable[[str], int | None], parser: str | None) -> 
         )
         return None
     logger.info("Found %s in the vocabulary: think_end_id=%d", CLOSER, think_end_id)
-    return Markers(token_id(OPENER), think_end_id, (think_end_id,))
+    opener, answer_start, answer_end = map(token_id, (OPENER, ANSWER_START, ANSWER_END))
+    if parser == "ernie-x1" or (not parser and ANSWER_START in template and answer_start is not None):
+        if answer_start is None or answer_end is None or line_break is None:
+            raise StartupError(
+                f"The ernie-x1 format needs {ANSWER_START}, {ANSWER_END} and a line break as tokens."
+            )
+        closer = (line_break, think_end_id, line_break, line_break, answer_start, line_break)
+        return Markers(opener, think_end_id, closer, answer_end)
+    return Markers(opener, think_end_id, (think_end_id,))
 
 
 def start_after(tail: str, *, unmarked: Phase, closed: Phase) -> Start:
     """`tail` is the last turn. `unmarked` holds if it has no marker, `closed` if text follows a closer."""
     opened_at, closed_at = tail.rfind(OPENER), tail.rfind(CLOSER)
-    follows_marker = tail.rstrip().endswith((OPENER, CLOSER))
+    follows_marker = tail.rstrip().endswith((OPENER, CLOSER, ANSWER_START))
+    follows_marker &= max(opened_at, closed_at) >= 0
     if opened_at > closed_at:
         return Start(Phase.THINKING, follows_marker)
     if follows_marker:

@@ -34,7 +34,8 @@ class Lessor:
         self._leases: dict[str, _Lease] = {}
         self.returned: deque[list[int]] = deque()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._socket.ipv6, self._socket.maxmsgsize, self._socket.sndhwm = ":" in host, MAX_ASK_BYTES, 16
+        for option, value in ((zmq.IPV6, ":" in host), (zmq.MAXMSGSIZE, MAX_ASK_BYTES), (zmq.SNDHWM, 16)):
+            self._socket.setsockopt(option, value)
         with startup_step(f"Cannot listen for transfers on {host} port {config.transfer_port}"):
             self._socket.bind(endpoint(host, config.transfer_port))
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])

@@ -39,6 +39,10 @@ def write_random_model(folder, family="SmolLM3", place="cpu", shard="5GB", **sha
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            parameter.data.normal_(0, 0.2)
+        elif name.endswith("mlp.gate.weight"):
+            parameter.data.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size=shard)
     return folder
 

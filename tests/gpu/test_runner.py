@@ -122,6 +122,7 @@ def test_the_start_up_check_passes(gpu, reference):
         "attend",
         "add_projection",
         "add_gated_mlp",
+        "add_experts",
         "logits",
         "post_process_normal",
         "score",

@@ -5,7 +5,7 @@ import pytest
 
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.self_check import make_batch, random_bf16
-from tests.model_executor.test_ops import SHAPES, Attention
+from tests.model_executor.test_ops import SHAPES, Attention, run_experts
 
 
 @pytest.fixture
@@ -25,6 +25,12 @@ def test_attention_is_bit_exact_however_it_is_chunked_and_threaded(ops, shape):
     chunked, cuts = Attention(ops, shape), [0, 1, 2, 17, 250, 255, 258, 259, 511, 512, 513, 593, 600]
     pieces = [chunked.step((0, cuts[i], cuts[i + 1]), (1, i, i + 1))[1][:-1] for i in range(len(cuts) - 1)]
     assert np.array_equal(np.concatenate(pieces), whole)
+
+
+def test_experts_are_bit_exact_whatever_the_other_rows_choose(ops):
+    hidden = np.random.default_rng(0).standard_normal((20, 130), np.float32)
+    alone = [run_experts(ops, hidden[row : row + 1], 40, 3, 1, True) for row in range(20)]
+    assert np.array_equal(np.concatenate(alone), run_experts(ops, hidden, 40, 3, 1, True))
 
 
 def test_ops_refuse_bad_indices(ops):

@@ -5,6 +5,7 @@ AVX-512 the inputs of products, in bf16. Their tolerance is therefore what trans
 runs in bf16, the precision that these checkpoints are published in, measured on the same prompt.
 """
 
+import shutil
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from scipy import special
 
 from fastdeploy_lite.model_executor.hub import locate_model
@@ -84,17 +86,110 @@ def test_smollm3_on_a_long_prompt():
     assert_closer_than_bf16_transformers(device, folder, real_text(folder, 2500))
 
 
-@pytest.fixture(scope="module", params=["Llama", "SmolLM3"])
-def random_model(request, tmp_path_factory):
-    """Odd sizes, sharded files, an untied head or layers without RoPE."""
-    extra = {"head_dim": 48} if request.param == "Llama" else {}
-    return write_random_model(
-        tmp_path_factory.mktemp("random"), request.param, shard="300KB", **TINY, **extra
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+STRETCHED = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
+ERNIE_EXPERTS = {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 40}
+QWEN_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "mlp_only_layers": [2],
+}
+VARIANTS = {
+    "Llama": ("Llama", {"head_dim": 48}),
+    "Llama 3": ("Llama", {"rope_parameters": LLAMA3 | STRETCHED}),
+    "SmolLM3": ("SmolLM3", {}),
+    "Qwen2": ("Qwen2", {}),
+    "Qwen3 with YaRN": (
+        "Qwen3",
+        {"head_dim": 32, "rope_parameters": YARN | STRETCHED, "max_position_embeddings": 512},
+    ),
+    "Qwen3-MoE": ("Qwen3Moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "ERNIE": ("Ernie4_5", {"head_dim": 32}),
+    "ERNIE-MoE": ("Ernie4_5_Moe", ERNIE_EXPERTS),
+}
+TOKENS = tuple(np.random.default_rng(0).integers(3, 301, 500).tolist())
+
+
+@pytest.fixture(scope="module")
+def random_model(tmp_path_factory):
+    """With odd sizes and sharded files."""
+
+    @cache
+    def write(variant, every_expert=False):
+        family, options = VARIANTS[variant]
+        if every_expert:
+            options = options | {name: 8 for name in ("moe_k", "num_experts_per_tok") if name in options}
+        return write_random_model(tmp_path_factory.mktemp("random"), family, shard="300KB", **TINY, **options)
+
+    return write
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_on_the_reference_ops(reference, random_model, variant):
+    exact = transformers_logits(random_model(variant), TOKENS, torch.float32)
+    logits = our_logits(reference, random_model(variant), TOKENS)
+    assert relative_error(logits, exact) < 1e-4 and np.array_equal(logits.argmax(1), exact.argmax(1))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_on_the_kernels(device, random_model, variant):
+    """Any rounding can swap two experts that nearly tie, and then the error is chance. So here tokens take
+    them all. The choice is tested exactly above, and on the kernels in test_ops.py."""
+    tokens = TOKENS[:130] if device.target == "cuda" else TOKENS
+    assert_closer_than_bf16_transformers(device, random_model(variant, every_expert=True), tokens)
+
+
+def rewrite(source, folder, change):
+    tensors = {
+        name: tensor for file in source.glob("*.safetensors") for name, tensor in load_file(file).items()
+    }
+    save_file(
+        {name: tensor.contiguous() for name, tensor in change(tensors).items()}, folder / "model.safetensors"
     )
+    shutil.copy(source / "config.json", folder)
+    return folder
 
 
-def test_each_family_on_random_weights(device, reference, random_model):
-    tokens = tuple(np.random.default_rng(0).integers(3, 301, 600).tolist())
-    exact = transformers_logits(random_model, tokens, torch.float32)
-    assert relative_error(our_logits(reference, random_model, tokens), exact) < 1e-4
-    assert_closer_than_bf16_transformers(device, random_model, tokens)
+def in_ernie_s_paddle_layout(tensors):
+    for name in [name for name in tensors if name.endswith(("q_proj.weight", "gate_proj.weight"))]:
+        first, fused, parts = (
+            ("q_proj", "qkv_proj", "qkv")
+            if "q_proj" in name
+            else ("gate_proj", "up_gate_proj", ["gate", "up"])
+        )
+        tensors[name.replace(first, fused)] = torch.cat(
+            [tensors.pop(name.replace(first, f"{part}_proj")) for part in parts]
+        )
+    return {
+        name.replace("model.", "ernie."): tensor.T
+        if name.endswith(("proj.weight", "gate.weight"))
+        else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("variant", ["ERNIE", "ERNIE-MoE"])
+def test_ernie_s_paddle_layout_is_the_same_model(cpu_device, random_model, tmp_path, variant):
+    ops, folder = NativeOps(cpu_device, CHUNK, CHUNK), random_model(variant)
+    paddle_layout = rewrite(folder, tmp_path, in_ernie_s_paddle_layout)
+    assert np.array_equal(our_logits(ops, paddle_layout, TOKENS), our_logits(ops, folder, TOKENS))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_precisions_are_rounded_to_bf16(reference, random_model, tmp_path, dtype):
+    def blurred(tensors):
+        return {
+            name: (tensor.float() * (1 + 1e-3 * (tensor.dim() == 2))).to(dtype)
+            for name, tensor in tensors.items()
+        }
+
+    folder = random_model("Qwen2")
+    assert (
+        relative_error(
+            our_logits(reference, rewrite(folder, tmp_path, blurred), TOKENS),
+            our_logits(reference, folder, TOKENS),
+        )
+        < 1e-4
+    )

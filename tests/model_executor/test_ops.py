@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_lite.model_executor.ops.device import widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm, Qkv, Router
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.self_check import (
     ROUNDING,
@@ -95,6 +95,29 @@ def test_add_gated_mlp(ops, reference, rng, rows, width, inner):
     assert relative_error(run(ops), run(reference)) < tolerance(ops, avx512_bf16=3, cuda=5)
 
 
+def run_experts(ops, hidden, inner, chosen, shared, normalize):
+    rng, width = np.random.default_rng(3), hidden.shape[1]
+    gates, bias = (
+        rng.standard_normal((7, width), np.float32) / width**0.5,
+        rng.uniform(0, 0.2, 7).astype(np.float32),
+    )
+    router = Router(ops.activation(gates), ops.vector(bias), chosen, shared, normalize)
+    gate_up = ops.gated_weight(*(random_bf16(rng, inner, width) for _ in range(2 * (7 + shared))))
+    down = ops.stacked_weight(*(random_bf16(rng, width, inner) for _ in range(7 + shared)))
+    given = ops.activation(hidden), random_norm(ops, width), router, gate_up, down
+    return ops.read(ops.add_experts(rows_only(ops, len(hidden)), *given), len(hidden))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "options"),
+    [(1, 64, (32, 1, 0, False)), (5, 201, (45, 3, 2, True)), (37, 70, (200, 2, 1, True))],
+)
+def test_add_experts(ops, reference, rng, rows, width, options):
+    hidden = rng.standard_normal((rows, width), np.float32)
+    error = relative_error(run_experts(ops, hidden, *options), run_experts(reference, hidden, *options))
+    assert error < tolerance(ops, avx512_bf16=3, cuda=3)
+
+
 @pytest.mark.parametrize(("rows", "vocabulary", "width"), SIZES)
 def test_logits(ops, reference, rng, rows, vocabulary, width):
     head, hidden = random_bf16(rng, vocabulary, width), rng.standard_normal((50, width), np.float32)
@@ -112,7 +135,7 @@ def test_rotation(ops, reference):
 
     def run(ops):
         batch = make_batch(ops.device, ([0] * 3, 0, [0]), ([0] * 9, 65_000, [0]))
-        return ops.read(ops.rotation(batch, AttentionShape(1, 1, 48, 16), ops.vector(frequencies)), 12)
+        return ops.read(ops.rotation(batch, AttentionShape(1, 1, 48, 16), ops.vector(frequencies), 1.3), 12)
 
     assert relative_error(run(ops), run(reference)) < FP32_NOISE
 
@@ -122,14 +145,20 @@ class Attention:
 
     WIDTH = 41
 
-    def __init__(self, ops, shape, rotate=True):
+    def __init__(self, ops, shape, rotate=True, extras=False):
         rng = np.random.default_rng(1)
-        self.ops, self.shape, self.rotate = ops, shape, rotate
+        self.ops, self.shape = ops, shape
         self.hidden = rng.standard_normal((2, 600, self.WIDTH), np.float32)
         self.blocks = rng.permutation(80).reshape(2, 40)
         outputs = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        self.weight = ops.weight(random_bf16(rng, outputs, self.WIDTH, scale=self.WIDTH**-0.5))
+        self.weights = Qkv(ops.weight(random_bf16(rng, outputs, self.WIDTH, scale=self.WIDTH**-0.5)), rotate)
         self.norm = Norm(ops.vector(rng.uniform(0.5, 1.5, self.WIDTH).astype(np.float32)), 1e-5)
+        if extras:
+            bias, norms = (
+                ops.vector(rng.uniform(0.5, 1.5, size).astype(np.float32))
+                for size in (outputs, 2 * shape.head_dim)
+            )
+            self.weights = self.weights._replace(bias=bias, head_norms=norms)
         self.frequencies = ops.vector((1e4 ** -np.linspace(0, 1, shape.head_dim // 2)).astype(np.float32))
         self.cache = ops.cache(shape, 80)
         if isinstance(ops, NativeOps):
@@ -142,16 +171,18 @@ class Attention:
         batch = make_batch(ops.device, *sequences, lone_rows=lone_rows)
         hidden = ops.activation(np.concatenate([self.hidden[i, start:end] for i, start, end in spans]))
         rotation = ops.rotation(batch, shape, self.frequencies)
-        qkv = ops.project_qkv(batch, shape, self.cache, hidden, self.norm, self.weight, rotation, self.rotate)
+        qkv = ops.project_qkv(batch, shape, self.cache, hidden, self.norm, self.weights, rotation)
         context = ops.read(ops.attend(batch, shape, self.cache, qkv), batch.rows.count)
         return ops.read(qkv, batch.rows.count)[:, : shape.heads * shape.head_dim], context
 
 
 @pytest.mark.parametrize(
-    ("shape", "rotate"), [*((shape, True) for shape in SHAPES), (SHAPES[0], False)], ids=str
+    ("shape", "options"),
+    [*((shape, {}) for shape in SHAPES), (SHAPES[0], {"rotate": False}), (SHAPES[2], {"extras": True})],
+    ids=str,
 )
-def test_project_qkv_and_attend(ops, reference, shape, rotate):
-    native, plain = Attention(ops, shape, rotate), Attention(reference, shape, rotate)
+def test_project_qkv_and_attend(ops, reference, shape, options):
+    native, plain = Attention(ops, shape, **options), Attention(reference, shape, **options)
     for lone_rows, spans in [
         (1, [(1, 0, 1), (0, 0, 255)]),
         (1, [(0, 255, 256), (1, 1, 18)]),

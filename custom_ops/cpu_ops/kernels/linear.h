@@ -8,22 +8,25 @@ inline void run(const AddProjection& op) {
   multiply(inputs, op.projection, op.hidden, Write::kAdd);
 }
 
+// From one panel's sums to its run of the down projection's inputs.
+inline void apply_gate(const float* gate, const StagedInputs& gated, int panel) {
+  static_assert(kPanelColumns == 2 * kGateRun && kPanelColumns == kStackUnit && kChunkInputs % kGateRun == 0);
+  for (int row = 0; row < gated.rows; ++row, gate += kPanelColumns) {
+    Input* out = gated.at(row, panel * kGateRun);
+    for (int i = 0; i < kGateRun; i += kLanes) {
+      store_inputs(out + i, silu(load_floats(gate + i)) * load_floats(gate + kGateRun + i));
+    }
+  }
+}
+
 inline void run(const AddGatedMlp& op) {
-  static_assert(kPanelColumns == 2 * kGateRun && kChunkInputs % kGateRun == 0);
   static Scratch<Input> scratch;
   const PackedMatrix gate_up(op.gate_up);
-  const StagedInputs gated(scratch, op.count, op.down.inputs);
+  const StagedInputs gated{op.count, scratch.get(StagedInputs::size(op.count, op.down.inputs))};
   const StagedInputs inputs =
       stage(op.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm.data, op.epsilon);
-  parallel_for(gate_up.panels, [&](int panel) {
-    const float* gate = multiply_panel(inputs, gate_up, panel);
-    for (int row = 0; row < op.count; ++row, gate += kPanelColumns) {
-      Input* out = gated.at(row, panel * kGateRun);
-      for (int i = 0; i < kGateRun; i += kLanes) {
-        store_inputs(out + i, silu(load_floats(gate + i)) * load_floats(gate + kGateRun + i));
-      }
-    }
-  });
+  parallel_for(gate_up.panels,
+               [&](int panel) { apply_gate(multiply_panel(inputs, gate_up, panel), gated, panel); });
   multiply(gated, op.down, op.hidden, Write::kAdd);
 }
 

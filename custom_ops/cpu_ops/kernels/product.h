@@ -14,8 +14,9 @@ constexpr int kChunkInputs = 2 * kChunkSteps;
 constexpr int kUnpackingRows = kTileVectors == kPanelVectors ? kTileRows : 1;
 
 struct StagedInputs {
-  StagedInputs(Scratch<Input>& scratch, int rows, int inputs)
-      : rows(rows), data(scratch.get(size_t(rows) * ceil_div(inputs, kChunkInputs) * kChunkInputs)) {}
+  static size_t size(int rows, int inputs) {
+    return size_t(rows) * ceil_div(inputs, kChunkInputs) * kChunkInputs;
+  }
 
   Input* at(int row, int input) const {
     return data + (int64_t(input / kChunkInputs) * rows + row) * kChunkInputs + input % kChunkInputs;
@@ -34,24 +35,21 @@ inline void for_each_row(int rows, const Work& work) {
   });
 }
 
-// Stages row_at(0) to row_at(rows - 1), through RMSNorm if there is a `norm`.
+// Through RMSNorm, if there is a `norm`.
+inline void stage_row(const StagedInputs& staged, int row, const float* values, int width,
+                      const float* norm = nullptr, float epsilon = 0) {
+  const float scale = norm ? norm_scale(values, width, epsilon) : 1;
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats x = load_first(values + i, width - i);
+    store_inputs(staged.at(row, i), norm ? x * scale * load_first(norm + i, width - i) : x);
+  }
+}
+
 template <class RowAt>
 inline StagedInputs stage(int rows, int width, RowAt row_at, const float* norm = nullptr, float epsilon = 0) {
   static Scratch<Input> scratch;
-  const StagedInputs staged(scratch, rows, width);
-  for_each_row(rows, [&](int row) {
-    const float* values = row_at(row);
-    Floats squares{};
-    for (int i = 0; norm && i < width; i += kLanes) {
-      const Floats x = load_first(values + i, width - i);
-      squares = fma(x, x, squares);
-    }
-    const float scale = norm ? 1 / std::sqrt(sum_of(squares) / width + epsilon) : 1;
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats x = load_first(values + i, width - i);
-      store_inputs(staged.at(row, i), norm ? x * scale * load_first(norm + i, width - i) : x);
-    }
-  });
+  const StagedInputs staged{rows, scratch.get(StagedInputs::size(rows, width))};
+  for_each_row(rows, [&](int row) { stage_row(staged, row, row_at(row), width, norm, epsilon); });
   return staged;
 }
 

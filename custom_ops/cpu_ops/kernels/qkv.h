@@ -9,8 +9,8 @@ inline void run(const Rotation& op) {
     float* cosines = op.rotation.row(row);
     for (int i = 0; i < op.frequencies.width; ++i) {
       const float angle = op.rows[row].position * op.frequencies.data[i];
-      cosines[i] = std::cos(angle);
-      cosines[op.frequencies.width + i] = std::sin(angle);
+      cosines[i] = op.magnitude * std::cos(angle);
+      cosines[op.frequencies.width + i] = op.magnitude * std::sin(angle);
     }
   });
 }
@@ -52,8 +52,17 @@ inline void run(const ProjectQkv& op) {
       op.rows.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm.data, op.epsilon);
   multiply(inputs, op.projection, op.qkv, Write::kReplace);
   for_each_row(op.rows.count, [&](int row) {
-    for (int head = 0; op.rotate && head < op.heads + op.kv_heads; ++head) {
-      rotate_head(op.qkv.row(row) + head * op.head_dim, op.rotation.row(row), op.head_dim / 2);
+    float* values = op.qkv.row(row);
+    for (int i = 0; op.bias && i < op.qkv.width; i += kLanes) {
+      store(values + i, load_floats(values + i) + load_floats(op.bias + i));
+    }
+    for (int head = 0; head < op.heads + op.kv_heads; ++head, values += op.head_dim) {
+      if (op.head_norms) {
+        const float* norm = op.head_norms + (head < op.heads ? 0 : op.head_dim);
+        const float scale = norm_scale(values, op.head_dim, op.epsilon);
+        for (int i = 0; i < op.head_dim; ++i) values[i] *= scale * norm[i];
+      }
+      if (op.rotate) rotate_head(values, op.rotation.row(row), op.head_dim / 2);
     }
     for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) write_cache(op, row, kv_head);
   });

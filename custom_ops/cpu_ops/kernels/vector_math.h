@@ -45,6 +45,16 @@ FD_INLINE float max_of(Floats values) {
   return reduce(values, [](auto a, auto b) FD_ALWAYS { return b > a ? b : a; });
 }
 
+// What RMSNorm multiplies by.
+FD_INLINE float norm_scale(const float* values, int width, float epsilon) {
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats x = load_first(values + i, width - i);
+    squares = fma(x, x, squares);
+  }
+  return 1 / std::sqrt(sum_of(squares) / width + epsilon);
+}
+
 // For x up to 88. Exactly 1 at 0, and exactly 0 below -87 and for NaN.
 FD_INLINE Floats exp(Floats x) {
   const Floats rounder = splat(0x1.8p23f);

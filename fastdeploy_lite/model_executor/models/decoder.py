@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastdeploy_lite.model_executor.loader import Checkpoint
-from fastdeploy_lite.model_executor.models.families import ModelConfig
-from fastdeploy_lite.model_executor.ops.device import Records, widen
+from fastdeploy_lite.model_executor.models.families import FAMILIES, Experts, ModelConfig
+from fastdeploy_lite.model_executor.models.weights import Weights
+from fastdeploy_lite.model_executor.ops.device import Records
 from fastdeploy_lite.model_executor.ops.interface import (
     Activation,
     AttentionShape,
@@ -14,6 +15,8 @@ from fastdeploy_lite.model_executor.ops.interface import (
     Cache,
     Norm,
     Ops,
+    Qkv,
+    Router,
     Weight,
 )
 
@@ -21,10 +24,10 @@ from fastdeploy_lite.model_executor.ops.interface import (
 @dataclass(frozen=True, slots=True)
 class Layer:
     attention_norm: Norm
-    qkv: Weight
-    rotate: bool
+    qkv: Qkv
     output: Weight
     mlp_norm: Norm
+    router: Router | None  # with one, the two weights below hold every expert
     gate_up: Weight
     down: Weight
 
@@ -33,17 +36,15 @@ class Decoder:
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, block_size: int) -> None:
         self._ops = ops
         self._config = config
+        self._weights = weights = Weights(config, checkpoint)
         self.shape = AttentionShape(
             config.num_key_value_heads, config.num_attention_heads, config.head_dim, block_size
         )
-        table = (config.vocab_size, config.hidden_size)
-        self._embedding = self._head = ops.weight(checkpoint.read("model.embed_tokens.weight", *table))
-        if not config.tie_word_embeddings:
-            self._head = ops.weight(checkpoint.read("lm_head.weight", *table))
-        self._layers = [self._load_layer(checkpoint, index) for index in range(config.num_hidden_layers)]
-        self._final_norm = self._load_norm(checkpoint, "model.norm")
-        exponents = np.arange(0, config.head_dim, 2, dtype=np.float32) / config.head_dim
-        self._frequencies = ops.vector((1 / config.rope_theta**exponents).astype(np.float32))
+        self._embedding = ops.weight(weights.embedding())
+        self._head = self._embedding if config.tie_word_embeddings else ops.weight(weights.head())
+        self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
+        self._final_norm = self._load_norm("norm")
+        self._frequencies = ops.vector(config.rope.frequencies(config.head_dim))
 
     def new_caches(self, blocks: int) -> list[Cache]:
         return [self._ops.cache(self.shape, blocks) for _ in self._layers]
@@ -51,39 +52,66 @@ class Decoder:
     def forward(self, batch: Batch, caches: list[Cache]) -> Activation:
         ops, shape = self._ops, self.shape
         hidden = ops.embed(batch, self._embedding)
-        rotation = ops.rotation(batch, shape, self._frequencies)
+        rotation = ops.rotation(batch, shape, self._frequencies, self._config.rope.magnitude)
         for layer, cache in zip(self._layers, caches, strict=True):
-            qkv = ops.project_qkv(
-                batch, shape, cache, hidden, layer.attention_norm, layer.qkv, rotation, layer.rotate
-            )
+            qkv = ops.project_qkv(batch, shape, cache, hidden, layer.attention_norm, layer.qkv, rotation)
             hidden = ops.add_projection(batch, hidden, ops.attend(batch, shape, cache, qkv), layer.output)
-            hidden = ops.add_gated_mlp(batch, hidden, layer.mlp_norm, layer.gate_up, layer.down)
+            if layer.router:
+                hidden = ops.add_experts(
+                    batch, hidden, layer.mlp_norm, layer.router, layer.gate_up, layer.down
+                )
+            else:
+                hidden = ops.add_gated_mlp(batch, hidden, layer.mlp_norm, layer.gate_up, layer.down)
         return hidden
 
     def logits(self, picks: Records, hidden: Activation) -> Activation:
         return self._ops.logits(picks, hidden, self._final_norm, self._head)
 
-    def _load_norm(self, checkpoint: Checkpoint, name: str) -> Norm:
-        scale = widen(checkpoint.read(f"{name}.weight", self._config.hidden_size))
+    def _load_norm(self, name: str) -> Norm:
+        scale = self._weights.vector(f"{name}.weight", self._config.hidden_size)
         return Norm(self._ops.vector(scale), self._config.rms_norm_eps)
 
-    def _load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
-        ops, config, prefix = self._ops, self._config, f"model.layers.{index}"
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = self.shape.heads * config.head_dim, self.shape.kv_heads * config.head_dim
-        qkv = [
-            checkpoint.read(f"{prefix}.self_attn.{name}_proj.weight", outputs, hidden)
-            for name, outputs in (("q", queries), ("k", keys), ("v", keys))
-        ]
+    def _load_layer(self, index: int) -> Layer:
+        ops, config, name = self._ops, self._config, f"layers.{index}"
+        router = None
+        if config.experts and config.experts.layers[index]:
+            router, gate_up, down = self._load_experts(f"{name}.mlp", config.experts)
+        else:
+            gate, up, narrowing = self._weights.mlp(f"{name}.mlp", config.intermediate_size)
+            gate_up, down = ops.gated_weight(gate, up), ops.weight(narrowing)
+        context = self.shape.heads * config.head_dim
         return Layer(
-            attention_norm=self._load_norm(checkpoint, f"{prefix}.input_layernorm"),
-            qkv=ops.weight(*qkv),
-            rotate=config.rope_layers[index],
-            output=ops.weight(checkpoint.read(f"{prefix}.self_attn.o_proj.weight", hidden, queries)),
-            mlp_norm=self._load_norm(checkpoint, f"{prefix}.post_attention_layernorm"),
-            gate_up=ops.gated_weight(
-                checkpoint.read(f"{prefix}.mlp.gate_proj.weight", inner, hidden),
-                checkpoint.read(f"{prefix}.mlp.up_proj.weight", inner, hidden),
-            ),
-            down=ops.weight(checkpoint.read(f"{prefix}.mlp.down_proj.weight", hidden, inner)),
+            attention_norm=self._load_norm(f"{name}.input_layernorm"),
+            qkv=self._load_qkv(f"{name}.self_attn", rotate=config.rope_layers[index]),
+            output=ops.weight(self._weights.linear(f"{name}.self_attn.o_proj", config.hidden_size, context)),
+            mlp_norm=self._load_norm(f"{name}.post_attention_layernorm"),
+            router=router,
+            gate_up=gate_up,
+            down=down,
         )
+
+    def _load_qkv(self, name: str, *, rotate: bool) -> Qkv:
+        ops, weights, family = self._ops, self._weights, FAMILIES[self._config.family]
+        qkv = Qkv(ops.weight(*weights.qkv(name)), rotate)
+        if family.qkv_bias:
+            qkv = qkv._replace(bias=ops.vector(weights.qkv_bias(name)))
+        if family.qk_norm:
+            scales = [weights.vector(f"{name}.{part}_norm.weight", self.shape.head_dim) for part in "qk"]
+            qkv = qkv._replace(head_norms=ops.vector(np.concatenate(scales)))
+        return qkv
+
+    def _load_experts(self, name: str, experts: Experts) -> tuple[Router, Weight, Weight]:
+        ops, weights, inner = self._ops, self._weights, experts.inner_size
+        mlps = [weights.mlp(f"{name}.experts.{expert}", inner) for expert in range(experts.count)]
+        if experts.shared:
+            # They are stored as one wide MLP, which is the sum of its slices.
+            gate, up, down = weights.mlp(f"{name}.shared_experts", inner * experts.shared)
+            cuts = [slice(first, first + inner) for first in range(0, len(gate), inner)]
+            mlps += [(gate[cut], up[cut], np.ascontiguousarray(down[:, cut])) for cut in cuts]
+        bias = np.zeros(experts.count, np.float32)
+        if experts.selection_bias:
+            bias = weights.vector(f"{name}.moe_statics.e_score_correction_bias", 1, experts.count)[0]
+        gates = ops.activation(weights.router(name, experts.count))
+        router = Router(gates, ops.vector(bias), experts.chosen, experts.shared, experts.normalize)
+        gate_up = ops.gated_weight(*(matrix for gate, up, _ in mlps for matrix in (gate, up)))
+        return router, gate_up, ops.stacked_weight(*(down for _, _, down in mlps))

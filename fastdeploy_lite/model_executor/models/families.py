@@ -1,7 +1,8 @@
 """Model families as data: what differs between them, and the shape that a config.json describes."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +10,19 @@ import msgspec
 
 from fastdeploy_lite.config import Positive
 from fastdeploy_lite.errors import StartupError, startup_step
+from fastdeploy_lite.model_executor.models.rope import Rope
+
+Json = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Family:
-    """A family's defaults for what config.json may leave out."""
-
-    rope_theta: float
-    tie_word_embeddings: bool
-    no_rope_layer_interval: int | None = None
-
-
-FAMILIES = {
-    "LlamaForCausalLM": Family(rope_theta=10_000, tie_word_embeddings=False),
-    "SmolLM3ForCausalLM": Family(rope_theta=2_000_000, tie_word_embeddings=True, no_rope_layer_interval=4),
-}
-
-# Options that change the arithmetic, each with the one value that is implemented.
-IMPLEMENTED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "use_sliding_window": False,
-    "rope_interleaved": False,
-    "rope_type": "default",
-    "partial_rotary_factor": 1,
-    "quantization_config": None,
-}
+class Experts(msgspec.Struct, frozen=True):
+    layers: list[bool]
+    count: Positive
+    chosen: Positive
+    inner_size: Positive
+    shared: int = 0  # further ones, which every token takes
+    normalize: bool = True  # the chosen ones' weights sum to 1
+    selection_bias: bool = False
 
 
 class ModelConfig(msgspec.Struct, frozen=True):
@@ -47,13 +34,78 @@ class ModelConfig(msgspec.Struct, frozen=True):
     num_key_value_heads: Positive
     head_dim: Positive
     max_position_embeddings: Positive
-    rope_theta: float
+    rms_norm_eps: float
     tie_word_embeddings: bool
+    rope: Rope
     rope_layers: list[bool]
-    rms_norm_eps: float = 1e-6
+    experts: Experts | None
+    family: str
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _ernie_experts(given: Json) -> Json:
+    layers = given["num_hidden_layers"]
+    first, last = given.get("moe_layer_start_index", 1), given.get("moe_layer_end_index", -1)
+    last, interval = layers if last == -1 else last, given.get("moe_layer_interval", 1)
+    return {
+        "layers": [first <= layer <= last and (layer + 1) % interval == 0 for layer in range(layers)],
+        "count": given["moe_num_experts"],
+        "chosen": given["moe_k"],
+        "inner_size": given["moe_intermediate_size"],
+        "shared": given.get("moe_num_shared_experts", 2),
+        "selection_bias": True,
+    }
+
+
+def _qwen_experts(given: Json) -> Json:
+    dense, interval = given.get("mlp_only_layers", []), given.get("decoder_sparse_step", 1)
+    return {
+        "layers": [i not in dense and (i + 1) % interval == 0 for i in range(given["num_hidden_layers"])],
+        "count": given.get("num_experts") or given["num_local_experts"],
+        "chosen": given["num_experts_per_tok"],
+        "inner_size": given["moe_intermediate_size"],
+        "normalize": given.get("norm_topk_prob", False),
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    defaults: Json = field(default_factory=dict)  # for what config.json leaves out
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    adjacent_rope: bool = False  # RoPE turns dimensions 2i and 2i + 1 together, not i and i + half
+    experts: Callable[[Json], Json] | None = None
+
+
+DEFAULTS = {"rope_theta": 10_000, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+_ERNIE = {"rope_theta": 500_000, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+FAMILIES = {
+    "LlamaForCausalLM": Family(),
+    "SmolLM3ForCausalLM": Family(
+        {"rope_theta": 2_000_000, "tie_word_embeddings": True, "no_rope_layer_interval": 4}
+    ),
+    "Qwen2ForCausalLM": Family(qkv_bias=True),
+    "Qwen3ForCausalLM": Family({"head_dim": 128}, qk_norm=True),
+    "Qwen3MoeForCausalLM": Family(qk_norm=True, experts=_qwen_experts),
+    "Ernie4_5ForCausalLM": Family(_ERNIE | {"head_dim": 128}, adjacent_rope=True),
+    "Ernie4_5_ForCausalLM": Family(_ERNIE, adjacent_rope=True),
+    "Ernie4_5_MoeForCausalLM": Family(_ERNIE, adjacent_rope=True, experts=_ernie_experts),
+}
+
+# Options that change the arithmetic, each with the values that are implemented.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        ["attention_bias", "mlp_bias", "use_bias", "use_sliding_window", "rope_interleaved", "alibi"],
+        (False,),
+    ),
+    **dict.fromkeys(["quantization_config", "rope_scaling_type"], ()),
+    "hidden_act": ("silu",),
+    "rope_type": ("default", "llama3", "yarn"),
+    "partial_rotary_factor": (1,),
+    "moe_gate_act": ("softmax",),
+}
+
+
+def read_json(path: Path) -> Json:
     """The entries of a checkpoint's JSON file that are not null."""
     with startup_step(f"Cannot read {path}"):
         return {name: value for name, value in json.loads(path.read_bytes()).items() if value is not None}
@@ -68,26 +120,51 @@ def read_model_config(folder: Path) -> ModelConfig:
             raise StartupError(f"The architecture {architecture} is unknown. Known: {', '.join(FAMILIES)}.")
         family = FAMILIES[architecture]
         rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
-        given |= {"rope_type": rope.get("type", "default"), **rope}
-        for option, value in IMPLEMENTED.items():
-            if given.get(option, value) != value:
+        given = DEFAULTS | family.defaults | given | {"rope_type": rope.get("type", "default")}
+        given |= {name: value for name, value in rope.items() if value is not None}
+        # PaddleNLP writes the options of a quantization that is turned off.
+        if not any(
+            map(
+                given.get("quantization_config", {}).get,
+                (
+                    "quant_method",
+                    "weight_quantize_algo",
+                    "quantization",
+                    "dense_quant_type",
+                    "moe_quant_type",
+                ),
+            )
+        ):
+            given.pop("quantization_config", None)
+        for option, values in IMPLEMENTED.items():
+            if option in given and given[option] not in values:
                 raise StartupError(
                     f"config.json sets {option} to {given[option]!r}, which is not implemented."
                 )
-
-        heads, layers = given["num_attention_heads"], given["num_hidden_layers"]
-        rope_layers = [True] * layers
-        if family.no_rope_layer_interval:
-            interval = given.get("no_rope_layer_interval", family.no_rope_layer_interval)
-            flags = given.get("no_rope_layers") or [(layer + 1) % interval for layer in range(layers)]
-            rope_layers = [bool(flags[layer]) for layer in range(layers)]  # despite its name, 1 means RoPE
-        defaults = {
-            "num_key_value_heads": heads,
-            "head_dim": given["hidden_size"] // heads,
-            "rope_theta": family.rope_theta,
-            "tie_word_embeddings": family.tie_word_embeddings,
-        }
-        config = msgspec.convert(defaults | given | {"rope_layers": rope_layers}, ModelConfig)
+        config = msgspec.convert(_derived(given, family) | {"family": architecture}, ModelConfig)
     if config.head_dim % 16 or config.head_dim > 256:
         raise StartupError(f"head_dim {config.head_dim} is not implemented: only multiples of 16 up to 256.")
     return config
+
+
+def _derived(given: Json, family: Family) -> Json:
+    heads, layers, length = (
+        given["num_attention_heads"],
+        given["num_hidden_layers"],
+        given["max_position_embeddings"],
+    )
+    rope_layers = [True] * layers
+    if interval := given.get("no_rope_layer_interval"):
+        flags = given.get("no_rope_layers") or [(layer + 1) % interval for layer in range(layers)]
+        rope_layers = [bool(flags[layer]) for layer in range(layers)]  # despite its name, 1 means RoPE
+    given = {"original_max_position_embeddings": length} | given
+    if given["rope_type"] == "yarn":
+        # Qwen's instructions for long contexts add the scaling and leave the length as it was.
+        length = max(length, int(given["factor"] * given["original_max_position_embeddings"]))
+    derived = {
+        "max_position_embeddings": length,
+        "rope": given,
+        "rope_layers": rope_layers,
+        "experts": family.experts and family.experts(given),
+    }
+    return {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads} | given | derived

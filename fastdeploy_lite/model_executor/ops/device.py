@@ -15,6 +15,12 @@ def widen(bits: Bf16) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def narrow(values: NDArray[np.float32]) -> Bf16:
+    """To the nearest, ties to even."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
 class Device(Protocol):
     target: str
     kernels: Any

@@ -38,6 +38,21 @@ class Norm(NamedTuple):
     epsilon: float
 
 
+class Qkv(NamedTuple):
+    projection: Weight
+    rotate: bool
+    bias: Vector = None
+    head_norms: Vector = None  # RMSNorm's scales for a query head, then for a key head
+
+
+class Router(NamedTuple):
+    gates: Activation  # [experts, hidden], in fp32
+    bias: Vector  # steers the choice, but not the weights
+    chosen: int
+    shared: int  # experts after the routed ones, which every token takes with weight 1
+    normalize: bool
+
+
 class Ops(Protocol):
     device: Device  # where batches and picks must be
 
@@ -48,7 +63,11 @@ class Ops(Protocol):
     def weight(self, *parts: Bf16) -> Weight:
         """From matrices of [outputs, inputs], joined along their outputs."""
 
-    def gated_weight(self, gate: Bf16, up: Bf16) -> Weight: ...
+    def gated_weight(self, *pairs: Bf16) -> Weight:
+        """From a gate and an up matrix, or those of each expert in turn."""
+
+    def stacked_weight(self, *matrices: Bf16) -> Weight:
+        """From each expert's down matrix."""
 
     def vector(self, values: NDArray[np.float32]) -> Vector: ...
 
@@ -56,7 +75,9 @@ class Ops(Protocol):
 
     def embed(self, batch: Batch, embedding: Weight) -> Activation: ...
 
-    def rotation(self, batch: Batch, shape: AttentionShape, frequencies: Vector) -> Activation: ...
+    def rotation(
+        self, batch: Batch, shape: AttentionShape, frequencies: Vector, magnitude: float = 1
+    ) -> Activation: ...
 
     def project_qkv(
         self,
@@ -65,9 +86,8 @@ class Ops(Protocol):
         cache: Cache,
         hidden: Activation,
         norm: Norm,
-        projection: Weight,
+        weights: Qkv,
         rotation: Activation,
-        rotate: bool,
     ) -> Activation:
         """Caches the keys and values, and returns rows that start with the queries."""
 
@@ -79,6 +99,10 @@ class Ops(Protocol):
 
     def add_gated_mlp(
         self, batch: Batch, hidden: Activation, norm: Norm, gate_up: Weight, down: Weight
+    ) -> Activation: ...
+
+    def add_experts(
+        self, batch: Batch, hidden: Activation, norm: Norm, router: Router, gate_up: Weight, down: Weight
     ) -> Activation: ...
 
     def logits(self, picks: Records, hidden: Activation, norm: Norm, head: Weight) -> Activation: ...

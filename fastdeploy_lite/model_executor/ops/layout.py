@@ -14,6 +14,8 @@ from fastdeploy_lite.request import (
 
 NO_TOKEN = -1
 GATE_RUN = 32
+STACK_UNIT = 64
+JOINED, GATED, STACKED = range(3)
 
 
 def _each(kind: str, names: str) -> list[tuple[str, str]]:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.ops.device import Bf16, Buffer, Device, Records
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm
-from fastdeploy_lite.model_executor.ops.layout import GATE_RUN
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Qkv, Router
+from fastdeploy_lite.model_executor.ops.layout import GATE_RUN, GATED, JOINED, STACK_UNIT, STACKED
 
 
 class PackedWeight(NamedTuple):
@@ -33,11 +33,17 @@ class NativeOps:
         return values
 
     def weight(self, *parts: Bf16) -> PackedWeight:
-        return PackedWeight(self._pack(parts, gated=False), sum(map(len, parts)), parts[0].shape[1])
+        return PackedWeight(self._pack(parts, JOINED), sum(map(len, parts)), parts[0].shape[1])
 
-    def gated_weight(self, gate: Bf16, up: Bf16) -> PackedWeight:
-        inner, inputs = gate.shape
-        return PackedWeight(self._pack((gate, up), gated=True), 2 * (inner + -inner % GATE_RUN), inputs)
+    def gated_weight(self, *pairs: Bf16) -> PackedWeight:
+        inner, inputs = pairs[0].shape
+        return PackedWeight(self._pack(pairs, GATED), len(pairs) * (inner + -inner % GATE_RUN), inputs)
+
+    def stacked_weight(self, *matrices: Bf16) -> PackedWeight:
+        outputs, inputs = matrices[0].shape
+        return PackedWeight(
+            self._pack(matrices, STACKED), len(matrices) * (outputs + -outputs % STACK_UNIT), inputs
+        )
 
     def vector(self, values: NDArray[np.float32]) -> Buffer:
         return self.activation(values[None])
@@ -50,9 +56,11 @@ class NativeOps:
         self._kernels.embed(batch.rows.count, batch.rows.buffer, *embedding, hidden)
         return hidden
 
-    def rotation(self, batch: Batch, shape: AttentionShape, frequencies: Buffer) -> Buffer:
+    def rotation(
+        self, batch: Batch, shape: AttentionShape, frequencies: Buffer, magnitude: float = 1
+    ) -> Buffer:
         rotation = self._output("rotation", shape.head_dim)
-        self._kernels.rotation(batch.rows.count, batch.rows.buffer, frequencies, rotation)
+        self._kernels.rotation(batch.rows.count, batch.rows.buffer, frequencies, magnitude, rotation)
         return rotation
 
     def project_qkv(
@@ -62,13 +70,13 @@ class NativeOps:
         cache: Buffer,
         hidden: Buffer,
         norm: Norm,
-        projection: PackedWeight,
+        weights: Qkv,
         rotation: Buffer,
-        rotate: bool,
     ) -> Buffer:
+        projection, options = weights.projection, [0 if option is None else option for option in weights[1:]]
         qkv = self._output("qkv", projection.outputs)
         self._kernels.project_qkv(
-            *_paging(batch), *shape, cache, qkv, *projection, hidden, *norm, rotate, rotation
+            *_paging(batch), *shape, cache, qkv, *projection, hidden, *norm, *options, rotation
         )
         return qkv
 
@@ -89,15 +97,27 @@ class NativeOps:
         self._kernels.add_gated_mlp(batch.rows.count, *down, *gate_up, hidden, *norm)
         return hidden
 
+    def add_experts(
+        self,
+        batch: Batch,
+        hidden: Buffer,
+        norm: Norm,
+        router: Router,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+    ) -> Buffer:
+        self._kernels.add_experts(batch.rows.count, hidden, *norm, *router, *down, *gate_up)
+        return hidden
+
     def logits(self, picks: Records, hidden: Buffer, norm: Norm, head: PackedWeight) -> Buffer:
         logits = self._output("logits", head.outputs, self._max_picks)
         self._kernels.logits(picks.count, picks.buffer, *head, hidden, *norm, logits)
         return logits
 
-    def _pack(self, parts: tuple[Bf16, ...], *, gated: bool) -> Buffer:
+    def _pack(self, parts: tuple[Bf16, ...], joint: int) -> Buffer:
         size = 1
         packed = self.device.empty(1, size)
-        while (needed := self._kernels.pack(packed, gated, *parts)) > size:
+        while (needed := self._kernels.pack(packed, joint, *parts)) > size:
             size, packed = needed, self._reserved(1, needed)
         return packed
 

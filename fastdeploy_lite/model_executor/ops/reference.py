@@ -6,11 +6,16 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records, widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Qkv, Router
 
 
 def _normed(hidden: Tensor, norm: Norm) -> Tensor:
     return hidden * paddle.rsqrt(hidden.square().mean(-1, keepdim=True) + norm.epsilon) * norm.scale
+
+
+def _gated_mlp(values: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    gate, up = (values @ gate_up.T).chunk(2, -1)
+    return (paddle.nn.functional.silu(gate) * up) @ down.T
 
 
 def _indices(values: NDArray[np.integer]) -> Tensor:
@@ -37,8 +42,11 @@ class ReferenceOps:
     def weight(self, *parts: Bf16) -> Tensor:
         return paddle.to_tensor(widen(np.concatenate(parts)))
 
-    def gated_weight(self, gate: Bf16, up: Bf16) -> Tensor:
-        return self.weight(gate, up)
+    def gated_weight(self, *pairs: Bf16) -> Tensor:
+        return self.weight(*pairs)
+
+    def stacked_weight(self, *matrices: Bf16) -> Tensor:
+        return self.weight(*matrices)
 
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         return paddle.to_tensor(values)
@@ -49,9 +57,11 @@ class ReferenceOps:
     def embed(self, batch: Batch, embedding: Tensor) -> Tensor:
         return embedding.gather(_indices(batch.rows.read()["token"]))
 
-    def rotation(self, batch: Batch, shape: AttentionShape, frequencies: Tensor) -> Tensor:
+    def rotation(
+        self, batch: Batch, shape: AttentionShape, frequencies: Tensor, magnitude: float = 1
+    ) -> Tensor:
         angles = paddle.outer(_indices(batch.rows.read()["position"]).astype("float32"), frequencies)
-        return paddle.concat([angles.cos(), angles.sin()], -1)
+        return magnitude * paddle.concat([angles.cos(), angles.sin()], -1)
 
     def project_qkv(
         self,
@@ -60,17 +70,21 @@ class ReferenceOps:
         cache: Tensor,
         hidden: Tensor,
         norm: Norm,
-        projection: Tensor,
+        weights: Qkv,
         rotation: Tensor,
-        rotate: bool,
     ) -> Tensor:
         rows = batch.rows.read()
-        qkv = (_normed(hidden, norm) @ projection.T).reshape([len(rows), -1, shape.head_dim])
-        if rotate:
-            rotated, values = qkv.split([shape.heads + shape.kv_heads, shape.kv_heads], 1)
-            (first, second), (cos, sin) = rotated.chunk(2, -1), rotation.unsqueeze(1).chunk(2, -1)
-            rotated = paddle.concat([first * cos - second * sin, second * cos + first * sin], -1)
-            qkv = paddle.concat([rotated, values], 1)
+        qkv = _normed(hidden, norm) @ weights.projection.T + (0 if weights.bias is None else weights.bias)
+        heads = qkv.reshape([len(rows), -1, shape.head_dim]).split(
+            [shape.heads, shape.kv_heads, shape.kv_heads], 1
+        )
+        for index in range(2):
+            if weights.head_norms is not None:
+                heads[index] = _normed(heads[index], Norm(weights.head_norms.chunk(2)[index], norm.epsilon))
+            if weights.rotate:
+                (first, second), (cos, sin) = heads[index].chunk(2, -1), rotation.unsqueeze(1).chunk(2, -1)
+                heads[index] = paddle.concat([first * cos - second * sin, second * cos + first * sin], -1)
+        qkv = paddle.concat(heads, 1)
         cache.scatter_(
             _cache_rows(batch, shape, rows["first_block"], rows["position"]), qkv[:, shape.heads :]
         )
@@ -97,8 +111,22 @@ class ReferenceOps:
     def add_gated_mlp(
         self, batch: Batch, hidden: Tensor, norm: Norm, gate_up: Tensor, down: Tensor
     ) -> Tensor:
-        gate, up = (_normed(hidden, norm) @ gate_up.T).chunk(2, -1)
-        return hidden + (paddle.nn.functional.silu(gate) * up) @ down.T
+        return hidden + _gated_mlp(_normed(hidden, norm), gate_up, down)
+
+    def add_experts(
+        self, batch: Batch, hidden: Tensor, norm: Norm, router: Router, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        normed = _normed(hidden, norm)
+        probabilities = paddle.nn.functional.softmax(normed @ router.gates.T)
+        chosen = (probabilities + router.bias).topk(router.chosen)[1]
+        weights = probabilities * paddle.nn.functional.one_hot(chosen, len(router.bias)).sum(1)
+        if router.normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        count = len(router.bias) + router.shared
+        for expert, matrices in enumerate(zip(gate_up.chunk(count), down.chunk(count), strict=True)):
+            weight = weights[:, expert : expert + 1] if expert < len(router.bias) else 1
+            hidden = hidden + weight * _gated_mlp(normed, *matrices)
+        return hidden
 
     def logits(self, picks: Records, hidden: Tensor, norm: Norm, head: Tensor) -> Tensor:
         return _normed(hidden.gather(_indices(picks.read()["row"])), norm) @ head.T

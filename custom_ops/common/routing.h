@@ -1,0 +1,38 @@
+// How a token chooses its experts, for every device.
+#pragma once
+
+#include <math.h>
+
+#include "ops.h"
+
+namespace fd {
+
+struct Choice {
+  int32_t expert;
+  float weight;
+};
+
+// Turns one row's router logits into its op.taken choices: the best by probability plus bias, weighted by
+// probability alone, and then the shared experts. It overwrites the logits.
+FD_INLINE void choose_experts(const AddExperts& op, float* logits, Choice* choices) {
+  const int experts = op.gates.count;
+  float peak = logits[0], total = 0, taken = 0;
+  for (int e = 1; e < experts; ++e) peak = fmaxf(peak, logits[e]);
+  for (int e = 0; e < experts; ++e) total += logits[e] = expf(logits[e] - peak);
+  for (int place = 0; place < op.chosen; ++place) {
+    int best = -1;
+    float best_score = 0;
+    for (int e = 0; e < experts; ++e) {
+      const float score = logits[e] / total + op.bias.data[e];
+      if (!(logits[e] < 0) && (best < 0 || score > best_score)) best = e, best_score = score;
+    }
+    choices[place] = {best, logits[best] / total};
+    taken += choices[place].weight;
+    logits[best] = -1;
+  }
+  for (int place = 0; op.normalize && place < op.chosen; ++place)
+    choices[place].weight /= fmaxf(taken, 1e-12f);
+  for (int extra = 0; extra < op.shared; ++extra) choices[op.chosen + extra] = {experts + extra, 1};
+}
+
+}  // namespace fd

@@ -1,0 +1,92 @@
+// A mixture of experts. Only the experts that some row chose are read, each once for all its rows.
+#pragma once
+
+#include "linear.h"
+
+struct Expert {
+  int index;
+  std::vector<int> rows;
+  std::vector<float> weights;
+  StagedInputs inputs{}, gated{};
+};
+
+FD_INLINE float dot(const float* a, const float* b, int size) {
+  Floats sums[4] = {};
+  int i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+    FD_UNROLL for (int j = 0; j < 4; ++j) {
+      sums[j] = fma(load_floats(a + i + j * kLanes), load_floats(b + i + j * kLanes), sums[j]);
+    }
+  }
+  for (; i < size; i += kLanes)
+    sums[0] = fma(load_first(a + i, size - i), load_first(b + i, size - i), sums[0]);
+  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+// The router works in fp32, because a near tie decides which weights are used at all.
+inline std::vector<Expert> route(const AddExperts& op, float* normed) {
+  const int width = op.hidden.width;
+  std::vector<Choice> choices(size_t(op.count) * op.taken);
+  for_each_row(op.count, [&](int row) {
+    const float* hidden = op.hidden.row(row);
+    float* values = normed + int64_t(row) * width;
+    const float scale = norm_scale(hidden, width, op.epsilon);
+    for (int i = 0; i < width; ++i) values[i] = hidden[i] * scale * op.norm.data[i];
+    float logits[kMaxExperts];
+    for (int e = 0; e < op.gates.count; ++e) logits[e] = dot(values, op.gates.row(e), width);
+    choose_experts(op, logits, &choices[size_t(row) * op.taken]);
+  });
+  std::vector<Expert> experts(op.experts);
+  for (size_t i = 0; i < choices.size(); ++i) {
+    Expert& expert = experts[choices[i].expert];
+    expert.index = choices[i].expert;
+    expert.rows.push_back(i / op.taken);
+    expert.weights.push_back(choices[i].weight);
+  }
+  const auto idle = [&](const Expert& expert) { return expert.rows.empty(); };
+  experts.erase(std::remove_if(experts.begin(), experts.end(), idle), experts.end());
+  return experts;
+}
+
+inline void run(const AddExperts& op) {
+  static Scratch<float> normed_scratch;
+  static Scratch<Input> staged_scratch;
+  const int width = op.hidden.width, inner = op.down.inputs;
+  const PackedMatrix gate_up(op.gate_up), down(op.down);
+  float* normed = normed_scratch.get(size_t(op.count) * width);
+  std::vector<Expert> experts = route(op, normed);
+
+  Input* free = staged_scratch.get(StagedInputs::size(op.count * op.taken, width) +
+                                   StagedInputs::size(op.count * op.taken, inner));
+  for (Expert& expert : experts) {
+    const int rows = expert.rows.size();
+    expert.inputs = {rows, free};
+    expert.gated = {rows, free += StagedInputs::size(rows, width)};
+    free += StagedInputs::size(rows, inner);
+  }
+  for_each_row(experts.size(), [&](int index) {
+    const Expert& expert = experts[index];
+    for (int row = 0; row < expert.inputs.rows; ++row) {
+      stage_row(expert.inputs, row, normed + int64_t(expert.rows[row]) * width, width);
+    }
+  });
+
+  const int gate_panels = gate_up.panels / op.experts, down_panels = down.panels / op.experts;
+  parallel_for(experts.size() * gate_panels, [&](int item) {
+    const Expert& expert = experts[item / gate_panels];
+    const int panel = item % gate_panels;
+    apply_gate(multiply_panel(expert.inputs, gate_up, expert.index * gate_panels + panel), expert.gated,
+               panel);
+  });
+  // A row's experts are added in the order of their numbers, whatever the other rows chose.
+  parallel_for(down_panels, [&](int panel) {
+    const int columns = std::min(kPanelColumns, width - panel * kPanelColumns);
+    for (const Expert& expert : experts) {
+      const float* sums = multiply_panel(expert.gated, down, expert.index * down_panels + panel);
+      for (int row = 0; row < expert.gated.rows; ++row, sums += kPanelColumns) {
+        float* to = op.hidden.row(expert.rows[row]) + panel * kPanelColumns;
+        for (int i = 0; i < columns; ++i) to[i] += expert.weights[row] * sums[i];
+      }
+    }
+  });
+}

@@ -1,4 +1,4 @@
-"""Decodes through expert layers of ERNIE-4.5-21B-A3B's shape, beside a dense product at the memory's speed."""
+"""Decodes through expert layers of ERNIE-4.5-21B-A3B's shape, beside one dense product."""
 
 import statistics
 import time

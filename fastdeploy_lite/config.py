@@ -16,6 +16,10 @@ def _help(text: str) -> Meta:
     return Meta(description=text)
 
 
+class MediaLimits(msgspec.Struct, frozen=True):
+    image: Annotated[int, Meta(ge=0)] = 8
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, _help("a Hugging Face model name or a folder")] = DEFAULT_MODEL
     device: Annotated[Literal["auto", "cpu", "gpu"], _help("auto, cpu or gpu")] = "auto"
@@ -74,6 +78,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         float, Meta(gt=0, le=3600), _help("seconds that a grammar may take to compile")
     ] = 20
     chat_template: Annotated[str | None, _help("a Jinja file, or a template's text (the model's own)")] = None
+    limit_mm_per_prompt: Annotated[MediaLimits, _help('most images in a prompt, as JSON ({"image": 8})')] = (
+        MediaLimits()
+    )
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _help("hosts that images may be fetched from (none)")
+    ] = ()
     default_stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...], _help("stop strings for requests that give none")
     ] = ()

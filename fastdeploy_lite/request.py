@@ -109,6 +109,15 @@ class Sampling(Struct, frozen=True):
     ignore_eos: bool = False
 
 
+class Tile(Struct, frozen=True):
+    """A square of an image, which stands for the prompt's tokens from `start` to `end`."""
+
+    start: int
+    end: int
+    digest: bytes
+    pixels: bytes
+
+
 class Ticket(Struct, frozen=True, tag=True, array_like=True):
     """Where a prefill node keeps a call's blocks."""
 
@@ -132,6 +141,7 @@ class Request(Struct, frozen=True):
     answer_format: Constraint | None = None
     tool_calls: Constraint | None = None
     must_call: bool = False
+    tiles: list[Tile] = []
     lease: str | None = None  # on a prefill node: keep the prompt's blocks under this name
     pull: Ticket | None = None  # on a decode node
     ends_lease: bool = False  # the last request of its call

@@ -167,29 +167,55 @@ struct ProjectQkv : PagedAttention {
   static constexpr auto kName = "project_qkv";
   Weight projection = weight("projection", qkv.width);
   Table<const float> hidden = table<const float>("hidden", rows.count, projection.inputs);
-  Table<const float> norm = table<const float>("norm", 1, hidden.width);
+  const float* norm = optional_row("norm", hidden.width);
   float epsilon = real("epsilon");
   bool rotate = integer("rotate");
   const float* bias = optional_row("bias", qkv.width);
   const float* head_norms = optional_row("head_norms", 2 * head_dim);  // the queries', then the keys'
-  Table<const float> rotation = table<const float>("rotation", rows.count, head_dim);
+  Table<const float> rotation =
+      rotate ? table<const float>("rotation", rows.count, head_dim) : Table<const float>{};
 };
 
-// Causal grouped-query attention over the cache.
+// Grouped-query attention over the cache.
 struct Attend : PagedAttention {
   static constexpr auto kName = "attend";
+  bool causal = integer("causal");  // if not, the rows are one whole sequence
   // A hint: how many rows at the start have few neighbours in their sequence, as when decoding.
-  int lone_rows = integer("lone_rows", 0, 1, rows.count);
+  int lone_rows = integer("lone_rows", 0, 1, causal ? rows.count : 0);
   Table<float> context = table<float>("context", rows.count, heads* head_dim);
 };
 
-// hidden += input x projection
-struct AddProjection : Arguments {
-  static constexpr auto kName = "add_projection";
+// hidden = (add ? hidden : 0) + input x projection
+struct Project : Arguments {
+  static constexpr auto kName = "project";
   int count = integer("count", 1);
   Weight projection = weight("projection");
   Table<const float> input = table<const float>("input", count, projection.inputs);
   Table<float> hidden = table<float>("hidden", count, projection.outputs);
+  bool add = integer("add");
+};
+
+struct LayerNorm : Arguments {
+  static constexpr auto kName = "layer_norm";
+  int count = integer("count", 1);
+  Table<const float> input = table<const float>("input", count);
+  Table<const float> norm = table<const float>("norm", 1, input.width);
+  float epsilon = real("epsilon");
+  Table<const float> shift = table<const float>("shift", 1, input.width);
+  Table<float> out = table<float>("out", count, input.width);
+};
+
+// The tanh form of GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.59576912f;
+constexpr float kGeluCubic = kGeluLinear * 0.044715f;
+
+// values += bias, and then GELU if asked for
+struct AddBias : Arguments {
+  static constexpr auto kName = "add_bias";
+  int count = integer("count", 1);
+  Table<float> values = table<float>("values", count);
+  Table<const float> bias = table<const float>("bias", 1, values.width);
+  bool gelu = integer("gelu");
 };
 
 // hidden += (silu(gate) * up) x down, where gate and up are products of RMSNorm(hidden)
@@ -266,7 +292,7 @@ struct Score : Arguments {
 };
 
 using Op = std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, Upload, Download,
-                        Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend, AddProjection, AddGatedMlp,
-                        AddExperts, Logits, Sample, PostProcessNormal, Score>;
+                        Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend, Project, LayerNorm, AddBias,
+                        AddGatedMlp, AddExperts, Logits, Sample, PostProcessNormal, Score>;
 
 }  // namespace fd

@@ -27,6 +27,14 @@ inline void check_indices(const PagedAttention& op) {
   }
 }
 
+inline void check_indices(const Attend& op) {
+  check_indices(static_cast<const PagedAttention&>(op));
+  for (int i = 0; !op.causal && i < op.rows.count; ++i) {
+    require(op.rows[i].position == i && op.rows[i].first_block == op.rows[0].first_block, "rows",
+            "must be one whole sequence");
+  }
+}
+
 inline void check_indices(const Logits& op) {
   for (int i = 0; i < op.picks.count; ++i) require_index(op.picks[i].row, op.hidden.count, "a picked row");
 }

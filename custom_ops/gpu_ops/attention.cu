@@ -156,9 +156,10 @@ __global__ void __launch_bounds__(kThreads) attend_runs(Attend op, int lone_rows
     const int token = (first_query + 8 * half) / group,
               head = kv_head * group + (first_query + 8 * half) % group;
     const float* query = token < rows ? op.qkv.row(first_row + token) + head * op.head_dim : nullptr;
-    queries.load(half, query, op.head_dim, row.position + token);
+    queries.load(half, query, op.head_dim, op.causal ? row.position + token : op.rows.count - 1);
   }
-  queries.template attend_over<kTileTokens>(op, {row.first_block, kv_head, 0, row.position + rows}, 0);
+  queries.template attend_over<kTileTokens>(
+      op, {row.first_block, kv_head, 0, op.causal ? row.position + rows : op.rows.count}, 0);
   FD_UNROLL for (int half = 0; half < 2; ++half) {
     const int token = (first_query + 8 * half) / group,
               head = kv_head * group + (first_query + 8 * half) % group;

@@ -63,9 +63,9 @@ void multiply(const Inputs& inputs, const Weight& weight, float* out, Write writ
   }
 }
 
-void run(const AddProjection& op, cudaStream_t stream) {
-  multiply({op.input.data, op.count, op.projection.inputs}, op.projection, op.hidden.data, Write::kAdd,
-           stream);
+void run(const Project& op, cudaStream_t stream) {
+  multiply({op.input.data, op.count, op.projection.inputs}, op.projection, op.hidden.data,
+           op.add ? Write::kAdd : Write::kReplace, stream);
 }
 
 void run(const AddGatedMlp& op, cudaStream_t stream) {

@@ -54,7 +54,7 @@ static __global__ void rotate_and_cache(ProjectQkv op) {
 }
 
 void run(const ProjectQkv& op, cudaStream_t stream) {
-  const Inputs inputs{op.hidden.data, op.rows.count, op.projection.inputs, op.norm.data, op.epsilon};
+  const Inputs inputs{op.hidden.data, op.rows.count, op.projection.inputs, op.norm, op.epsilon};
   multiply(inputs, op.projection, op.qkv.data, Write::kReplace, stream);
   launch(rotate_and_cache, dim3(op.rows.count, ceil_div(op.heads + 2 * op.kv_heads, 256 / kWarp)), 256,
          stream, op);

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 
-def chained_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block by all the tokens up to its end. Cryptographic, so no prompt can pose as another."""
-    return sha256(previous + array("i", tokens).tobytes()).digest()
+def chained_hash(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
+    """Names a block by all the tokens and images up to its end. No prompt can be made to pose as another."""
+    return sha256(previous + array("i", tokens).tobytes() + images).digest()
 
 
 class BlockPool:

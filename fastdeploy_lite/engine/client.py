@@ -73,7 +73,7 @@ class EngineClient:
             raise self._death()
         inbox = Inbox()
         self._inboxes.update((request.id, inbox) for request in requests)
-        self._send(messages.Add(requests))
+        self._send(messages.Add.of(requests))
         return inbox
 
     def release(self, request_ids: Iterable[int]) -> None:

@@ -46,7 +46,8 @@ class EngineLoop:
         while self._socket.poll(patience):
             patience = 0
             match messages.to_engine.decode(self._socket.recv()):
-                case messages.Add(requests):
+                case messages.Add() as added:
+                    requests = added.whole_requests()
                     self._compiling[requests[0].id] = requests, self._engine.prepare(requests[0])
                 case messages.Abort(request_ids):
                     for request_id in request_ids:

@@ -2,6 +2,7 @@
 
 import inspect
 import os.path
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,13 @@ from fastdeploy_lite.reasoning.markers import OPENER, Start, start_after
 from fastdeploy_lite.request import Phase
 
 
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, override: str | None, *, reads_images: bool) -> None:
+        self._reads_images = reads_images
         self._tokenizer = tokenizer
         self._source = override
         self._apply = tokenizer.pretrained.apply_chat_template
@@ -69,6 +75,13 @@ class ChatTemplate:
 
     def _for_template(self, message: Message) -> dict[str, Any]:
         fields = message.model_dump(exclude_none=True)
+        if message.images:
+            cuts = [0, *(place for place, _ in message.images), None]
+            texts = [
+                [_text_part(message.content[start:end])] if message.content[start:end] else []
+                for start, end in pairwise(cuts)
+            ]
+            fields["content"] = [part for text in texts for part in ({"type": "image"}, *text)][1:]
         if message.role == "developer":
             fields["role"] = "system"
         if message.tool_calls:
@@ -80,6 +93,13 @@ class ChatTemplate:
     def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
         if not self.source:
             raise RequestError("This model has no chat template. Use completions, or set --chat-template.")
+        if self._reads_images:  # such templates expect a list of parts in every message
+            messages = [
+                turn | {"content": [_text_part(turn["content"])]}
+                if isinstance(turn["content"], str)
+                else turn
+                for turn in messages
+            ]
         try:
             return str(self._apply(messages, chat_template=self._source, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything

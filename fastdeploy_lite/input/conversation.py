@@ -3,13 +3,10 @@
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 from pydantic_core import from_json
 
 from fastdeploy_lite.sampling_params import Fields
-
-TEXT_PARTS = ("text", "input_text", "output_text")
-
 
 MAX_TOOLS = 512
 
@@ -55,6 +52,7 @@ class PastCall(NamedTool):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
+    images: list[tuple[int, str]] = Field(default_factory=list, exclude=True)  # each URL's place in `content`
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -64,18 +62,36 @@ class Message(Fields):
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+        return _read_parts(content)[0] if isinstance(content, list) else content
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_images(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        images: list[tuple[int, str]] = []
+        with suppress(ValueError):  # _join_parts reports it, under the field's name
+            images = _read_parts(given["content"])[1] if isinstance(given.get("content"), list) else []
+        if images and given.get("role") != "user":
+            raise ValueError("only a user message may have images")
+        return given | {"images": images}
 
 
-def _part_text(part: Any) -> str:
-    if isinstance(part, dict):
-        kind = part.get("type", "text")
-        if kind not in (*TEXT_PARTS, "refusal"):
-            raise ValueError(f"has a part of type {str(kind)[:40]!r}, but this model reads only text")
-        part = part.get("refusal" if kind == "refusal" else "text")
-    if not isinstance(part, str):
-        raise ValueError('has a part that is not like {"type": "text", "text": "..."}')
-    return part
+def _read_parts(parts: list[Any]) -> tuple[str, list[tuple[int, str]]]:
+    pieces, images, length, separator = [], [], 0, ""
+    for part in parts:
+        match part:
+            case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+                images.append((length, url))
+                separator = ""
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                pieces.append(separator + text)
+                length, separator = length + len(pieces[-1]), "\n"
+            case _:
+                raise ValueError(
+                    'a part must be {"type": "text", "text"} or {"type": "image_url", "image_url": {"url"}}'
+                )
+    return "".join(pieces), images
 
 
 class Conversation(Fields):

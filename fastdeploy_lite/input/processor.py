@@ -12,7 +12,7 @@ from fastdeploy_lite.input.tools import ToolUse, tool_use
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.reasoning.budget import thinking_budget, thinking_switch
 from fastdeploy_lite.reasoning.markers import Start, start_after
-from fastdeploy_lite.request import MAX_BAD_WORD_TOKENS, ConstraintKind, Phase, Request, Sampling
+from fastdeploy_lite.request import MAX_BAD_WORD_TOKENS, ConstraintKind, Phase, Request, Sampling, Tile
 from fastdeploy_lite.sampling_params import SamplingParams
 
 PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
@@ -30,15 +30,9 @@ class InputProcessor:
 
     def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
         switch = self._thinking_switch(conversation, params)
-        text, start = self._model.template.render(conversation, switch)
-        prompt = self._tokenizer.encode(text, limit=self.max_model_len)
-        return self._job(
-            prompt,
-            start,
-            params,
-            tool_use(conversation, self._model.vocabulary),
-            may_think=switch is not False,
-        )
+        prompt, tiles, start = self._render(conversation, switch, self.max_model_len)
+        tools = tool_use(conversation, self._model.vocabulary)
+        return self._job(prompt, start, params, tools, tiles, may_think=switch is not False)
 
     def completion(
         self, prompt: str | list[int], params: SamplingParams, *, enable_thinking: bool | None = None
@@ -47,11 +41,30 @@ class InputProcessor:
             prompt = self._tokenizer.encode(prompt, add_special_tokens=True, limit=self.max_model_len)
         self._check_prompt(prompt)
         start = start_after(self._last_turn(prompt), unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED)
-        return self._job(prompt, start, params, ToolUse(), may_think=enable_thinking is not False)
+        return self._job(prompt, start, params, ToolUse(), [], may_think=enable_thinking is not False)
 
     def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
-        text, _ = self._model.template.render(conversation, self._thinking_switch(conversation, params))
-        return self._tokenizer.encode(text)
+        return self._render(conversation, self._thinking_switch(conversation, params), None)[0]
+
+    @property
+    def reads_images(self) -> bool:
+        return self._model.tiler is not None
+
+    def _render(
+        self, conversation: Conversation, switch: bool | None, limit: int | None
+    ) -> tuple[list[int], list[Tile], Start]:
+        urls, tiler = (
+            [url for message in conversation.messages for _, url in message.images],
+            self._model.tiler,
+        )
+        if urls and not tiler:
+            raise RequestError("A message has an image, but this model reads only text.", "messages")
+        text, start = self._model.template.render(conversation, switch)
+        if not (urls and tiler):
+            return self._tokenizer.encode(text, limit=limit), [], start
+        text, pixels = tiler.expand(text, urls)
+        prompt = self._tokenizer.encode(text, limit=limit)
+        return prompt, tiler.locate(prompt, pixels), start
 
     def _thinking_switch(self, conversation: Conversation, params: SamplingParams) -> bool | None:
         if not self._markers:
@@ -85,7 +98,14 @@ class InputProcessor:
         self._tokenizer.check_ids(prompt, "prompt")
 
     def _job(
-        self, prompt: list[int], start: Start, params: SamplingParams, tools: ToolUse, *, may_think: bool
+        self,
+        prompt: list[int],
+        start: Start,
+        params: SamplingParams,
+        tools: ToolUse,
+        tiles: list[Tile],
+        *,
+        may_think: bool,
     ) -> Job:
         self._check_prompt(prompt)
         if params.max_tokens == 0 and params.prompt_logprobs is None:
@@ -119,6 +139,7 @@ class InputProcessor:
                 answer_format=answer_format,
                 tool_calls=tools.calls,
                 must_call=tools.required,
+                tiles=tiles,
             )
             for choice in range(params.n)
         ]

@@ -5,6 +5,7 @@ from typing import Any
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.input.chat_template import ChatTemplate
+from fastdeploy_lite.input.images import ImageTiler
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.models.families import read_json, read_model_config
@@ -18,8 +19,13 @@ MODEL_DEFAULTS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 class ServedModel:
     def __init__(self, config: Config) -> None:
         self.folder = locate_model(config.model)
-        self.tokenizer = Tokenizer(self.folder, read_model_config(self.folder).vocab_size)
-        self.template = ChatTemplate(self.tokenizer, config.chat_template)
+        model = read_model_config(self.folder)
+        self.tokenizer = Tokenizer(self.folder, model.vocab_size)
+        self.tiler = ImageTiler(self.folder, model.vision, config) if model.vision else None
+        template, processor_s = config.chat_template, self.folder / "chat_template.json"
+        if template is None and processor_s.exists():
+            template = read_json(processor_s).get("chat_template")
+        self.template = ChatTemplate(self.tokenizer, template, reads_images=self.tiler is not None)
 
         path = self.folder / "generation_config.json"
         generation = read_json(path if path.exists() else self.folder / "config.json")

@@ -2,9 +2,10 @@
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput, Vocabulary
+from fastdeploy_lite.request import EngineLimits, EngineStats, Request, Tile, TokenOutput, Vocabulary
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -22,6 +23,14 @@ class Add(Message):
     """The requests of one API call. They have the same grammars, and get one verdict."""
 
     requests: list[Request]
+    tiles: list[Tile] = []  # only a chat has images, and all its choices have the same, so they travel once
+
+    @classmethod
+    def of(cls, requests: list[Request]) -> "Add":
+        return cls([replace(request, tiles=[]) for request in requests], requests[0].tiles)
+
+    def whole_requests(self) -> list[Request]:
+        return [replace(request, tiles=self.tiles) for request in self.requests]
 
 
 class Abort(Message):

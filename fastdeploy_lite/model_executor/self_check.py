@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records, widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Ops, Qkv, Router
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm, Ops, Qkv, Router, make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.reference_sampling import keyed_sample, sampling_probabilities
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
@@ -28,19 +28,6 @@ def random_bf16(rng: np.random.Generator, *shape: int, scale: float = 1) -> Bf16
 def relative_error(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
     """Of the worst row."""
     return float((np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max())
-
-
-def make_batch(
-    device: Device, *sequences: tuple[Sequence[int], int, Sequence[int]], lone_rows: int = 0
-) -> Batch:
-    """Each sequence is its tokens, their first position, and its blocks."""
-    rows: list[tuple[int, int, int]] = []
-    blocks: list[int] = []
-    for tokens, start, own in sequences:
-        rows += [(token, start + i, len(blocks)) for i, token in enumerate(tokens)]
-        blocks.extend(own)
-    arrays = np.array(rows, layout.ROW), np.array(blocks, layout.INDEX)
-    return Batch(Records.of(device, arrays[0]), Records.of(device, arrays[1]), lone_rows)
 
 
 def make_picks(device: Device, picks: Sequence[tuple[int, int, int]]) -> Records:
@@ -98,8 +85,10 @@ def _model_results(ops: Ops) -> Iterator[tuple[str, NDArray[np.float32]]]:
             qkv = ops.project_qkv(batch, shape, cache, first, norm, weights, rotation)
             yield "project_qkv", ops.read(qkv, rows)[:, : shape.heads * head_dim]
             yield "attend", ops.read(ops.attend(batch, shape, cache, qkv), rows)
+            yield "layer_norm", ops.read(normed := ops.layer_norm(batch, first, norm, norm.scale), rows)
+            yield "add_bias", ops.read(ops.add_bias(batch, normed, norm.scale, gelu=True), rows)
             yield "logits", ops.read(ops.logits(picks, first, norm, table), rows)
-            yield "add_projection", ops.read(ops.add_projection(batch, second, first, square), rows)
+            yield "project", ops.read(ops.add_projection(batch, second, first, square), rows)
             yield "add_gated_mlp", ops.read(ops.add_gated_mlp(batch, third, norm, gate_up, down), rows)
             yield "add_experts", ops.read(ops.add_experts(batch, first, norm, router, *experts), rows)
 

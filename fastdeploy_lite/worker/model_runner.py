@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from hashlib import sha256
+from itertools import accumulate
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,12 +17,13 @@ from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.models.vision import ImageEncoder
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import GPU_TARGET, Device, Records
 from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
-from fastdeploy_lite.request import Finish, Label, ThinkingEnd, TokenOutput, Vocabulary
+from fastdeploy_lite.request import Finish, Label, ThinkingEnd, Tile, TokenOutput, Vocabulary
 from fastdeploy_lite.sequence import Chunk
 from fastdeploy_lite.worker.graphs import Graphs
 from fastdeploy_lite.worker.step_input import StepInput
@@ -32,6 +34,12 @@ LABELS, FINISHES, THINKING_ENDS = tuple(Label), tuple(Finish), tuple(ThinkingEnd
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
+
+
+def _tiles_in(chunk: Chunk) -> list[Tile]:
+    return [
+        tile for tile in chunk.sequence.request.tiles if tile.start < chunk.end and chunk.start < tile.end
+    ]
 
 
 class ModelRunner(ABC):
@@ -65,6 +73,10 @@ class ModelRunner(ABC):
         ) as bar:
             checkpoint.on_read = bar.update
             self._decoder = Decoder(model, checkpoint, ops, config.block_size)
+            if vision := model.vision:
+                self._encoder = ImageEncoder(
+                    vision, model.hidden_size, checkpoint, NativeOps(device, vision.patches, 1)
+                )
 
         self.block_bytes = self._decoder.shape.block_bytes * model.num_hidden_layers
         layout_and_model = (device.target == GPU_TARGET, config.block_size, model, checkpoint.fingerprint())
@@ -96,7 +108,7 @@ class ModelRunner(ABC):
             if admitted:
                 self._sampler.admit(sequence.slot, sequence.request, sequence.tokens)
         batch = self._input.write(chunks)
-        if batch.rows.count == self._input.picks.count:
+        if batch.rows.count == self._input.picks.count and not any(map(_tiles_in, chunks)):
             self._graphs.run(batch.rows.count, lambda: self._compute(batch, []))
         else:
             self._compute(batch, chunks)
@@ -127,12 +139,24 @@ class ModelRunner(ABC):
             ids, layers = np.array(blocks, layout.INDEX), host.reshape(len(self._caches), -1)
             self._device.kernels.copy_blocks(ids, layers, to_device, *self._caches)
 
-    def _compute(self, batch: Batch, to_score: list[Chunk]) -> None:
-        hidden = self._decoder.forward(batch, self._caches)
-        first_row = 0
-        for chunk in to_score:
+    def _compute(self, batch: Batch, chunks: list[Chunk]) -> None:
+        """`chunks` may be left out if none has an image or a prompt to score."""
+        placed = list(
+            zip(chunks, accumulate((chunk.end - chunk.start for chunk in chunks), initial=0), strict=False)
+        )
+        images = []
+        for chunk, first_row in placed:
+            for tile in _tiles_in(chunk):
+                start, end = max(tile.start, chunk.start), min(tile.end, chunk.end)
+                images.append(
+                    (
+                        first_row + start - chunk.start,
+                        self._encoder.embeddings(tile)[start - tile.start : end - tile.start],
+                    )
+                )
+        hidden = self._decoder.forward(batch, self._caches, images)
+        for chunk, first_row in placed:
             self._score_prompt(chunk, hidden, first_row)
-            first_row += chunk.end - chunk.start
         if self._input.picks.count:
             self._logits = self._decoder.logits(self._input.picks, hidden)
 

@@ -262,12 +262,8 @@ def test_models(server):
     [
         (CHAT, {"messages": []}, "messages", "at least 1"),
         (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role", "'assistant'"),
-        (
-            CHAT,
-            {"messages": user([{"type": "image_url", "image_url": {}}])},
-            "messages.0.content",
-            "only text",
-        ),
+        (CHAT, {"messages": user([{"type": "image_url", "image_url": "data:,"}])}, "messages", "only text"),
+        (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages.0.content", "a part must be"),
         (CHAT, {"messages": user("word " * 3000)}, "prompt", "--max-model-len"),
         (CHAT, {"messages": user("word " * 2_000_000)}, "prompt", "over 2,048"),
         (CHAT, {"temperature": -1}, "temperature", "greater than or equal to 0"),

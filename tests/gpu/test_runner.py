@@ -120,7 +120,9 @@ def test_the_start_up_check_passes(gpu, reference):
         "rotation",
         "project_qkv",
         "attend",
-        "add_projection",
+        "project",
+        "layer_norm",
+        "add_bias",
         "add_gated_mlp",
         "add_experts",
         "logits",
@@ -141,7 +143,7 @@ def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder):
     (expected,) = run_to_the_end(source, [request])  # from the prefix cache, as the target's will be
     hashes = list(
         itertools.accumulate(
-            [request.prompt[i : i + 16] for i in range(0, 64, 16)], chained_hash, initial=b""
+            [request.prompt[i : i + 16] for i in range(0, 64, 16)], chained_hash, initial=bytes(32)
         )
     )[1:]
     pool, host = target.resource_manager.pool, np.empty(4 * source._runner.block_bytes, np.uint8)

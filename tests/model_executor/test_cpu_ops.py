@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from fastdeploy_lite.model_executor.ops.interface import make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
-from fastdeploy_lite.model_executor.self_check import make_batch, random_bf16
+from fastdeploy_lite.model_executor.self_check import random_bf16
 from tests.model_executor.test_ops import SHAPES, Attention, run_experts
 
 

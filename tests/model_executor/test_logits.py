@@ -20,9 +20,10 @@ from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.ops.interface import make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
-from fastdeploy_lite.model_executor.self_check import make_batch, make_picks, relative_error
+from fastdeploy_lite.model_executor.self_check import make_picks, relative_error
 from tests.gpu.random_model import TINY, write_random_model
 from tests.support.models import LARGE_MODEL
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from fastdeploy_lite.model_executor.ops.device import widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm, Qkv, Router
+from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm, Qkv, Router, make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.self_check import (
     ROUNDING,
-    make_batch,
     make_picks,
     random_bf16,
     relative_error,
@@ -164,7 +163,7 @@ class Attention:
         if isinstance(ops, NativeOps):
             ops.device.kernels.upload(np.full(tuple(self.cache.shape), 255, np.uint8), self.cache, 0)
 
-    def step(self, *spans, lone_rows=0):
+    def step(self, *spans, lone_rows=0, causal=True):
         """Each span is (sequence, start, end). Returns the queries and the context."""
         ops, shape = self.ops, self.shape
         sequences = [([0] * (end - start), start, self.blocks[i]) for i, start, end in spans]
@@ -172,7 +171,7 @@ class Attention:
         hidden = ops.activation(np.concatenate([self.hidden[i, start:end] for i, start, end in spans]))
         rotation = ops.rotation(batch, shape, self.frequencies)
         qkv = ops.project_qkv(batch, shape, self.cache, hidden, self.norm, self.weights, rotation)
-        context = ops.read(ops.attend(batch, shape, self.cache, qkv), batch.rows.count)
+        context = ops.read(ops.attend(batch, shape, self.cache, qkv, causal=causal), batch.rows.count)
         return ops.read(qkv, batch.rows.count)[:, : shape.heads * shape.head_dim], context
 
 
@@ -196,6 +195,29 @@ def test_project_qkv_and_attend(ops, reference, shape, options):
         )
         assert relative_error(queries, expected_queries) < tolerance(ops, avx512_bf16=1, cuda=1)
         assert relative_error(context, expected) < 5 * ROUNDING  # inputs, queries, keys, weights, values
+
+
+def test_attention_over_a_whole_sequence(ops, reference):
+    actual, expected = (
+        Attention(each, SHAPES[1]).step((0, 0, 277), causal=False)[1] for each in (ops, reference)
+    )
+    assert relative_error(actual, expected) < 5 * ROUNDING
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (9, 577)])
+def test_layer_norm_and_add_bias(ops, reference, rng, rows, width):
+    values, vector = (
+        30 + 9 * rng.standard_normal((rows, width), np.float32),
+        rng.standard_normal(width, np.float32),
+    )
+
+    def run(ops):
+        batch, bias = rows_only(ops, rows), ops.vector(vector)
+        yield ops.read(ops.layer_norm(batch, ops.activation(values), random_norm(ops, width), bias), rows)
+        for gelu in (False, True):
+            yield ops.read(ops.add_bias(batch, ops.activation(values - 30), bias, gelu=gelu), rows)
+
+    assert all(relative_error(*pair) < FP32_NOISE for pair in zip(run(ops), run(reference), strict=True))
 
 
 def test_ops_refuse_bad_shapes(ops, rng):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention.h"
+#include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
 #include "memory.h"

@@ -96,11 +96,11 @@ class QueryTile {
   }
 
  private:
-  int length() const { return op_.rows[first_row_].position + rows_; }
+  int length() const { return op_.causal ? op_.rows[first_row_].position + rows_ : op_.rows.count; }
 
   int visible(int query, int span) const {
-    return std::clamp(op_.rows[first_row_].position + query / group_ + 1 - span * kSpanTokens, 0,
-                      kSpanTokens);
+    const int seen = op_.causal ? op_.rows[first_row_].position + query / group_ + 1 : length();
+    return std::clamp(seen - span * kSpanTokens, 0, kSpanTokens);
   }
 
   // Reading keys requests the values beside them.

@@ -31,7 +31,11 @@ inline std::vector<Expert> route(const AddExperts& op, float* normed) {
     const float* hidden = op.hidden.row(row);
     float* values = normed + int64_t(row) * width;
     const float scale = norm_scale(hidden, width, op.epsilon);
-    for (int i = 0; i < width; ++i) values[i] = hidden[i] * scale * op.norm.data[i];
+    for (int i = 0; i < width; i += kLanes) {
+      store_first(values + i,
+                  load_first(hidden + i, width - i) * scale * load_first(op.norm.data + i, width - i),
+                  width - i);
+    }
     float logits[kMaxExperts];
     for (int e = 0; e < op.gates.count; ++e) logits[e] = dot(values, op.gates.row(e), width);
     choose_experts(op, logits, &choices[size_t(row) * op.taken]);
@@ -85,7 +89,10 @@ inline void run(const AddExperts& op) {
       const float* sums = multiply_panel(expert.gated, down, expert.index * down_panels + panel);
       for (int row = 0; row < expert.gated.rows; ++row, sums += kPanelColumns) {
         float* to = op.hidden.row(expert.rows[row]) + panel * kPanelColumns;
-        for (int i = 0; i < columns; ++i) to[i] += expert.weights[row] * sums[i];
+        for (int i = 0; i < columns; i += kLanes) {
+          store_first(to + i, load_first(to + i, columns - i) + expert.weights[row] * load_floats(sums + i),
+                      columns - i);
+        }
       }
     }
   });

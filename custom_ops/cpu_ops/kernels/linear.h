@@ -3,9 +3,9 @@
 
 #include "product.h"
 
-inline void run(const AddProjection& op) {
+inline void run(const Project& op) {
   const StagedInputs inputs = stage(op.count, op.input.width, [&](int row) { return op.input.row(row); });
-  multiply(inputs, op.projection, op.hidden, Write::kAdd);
+  multiply(inputs, op.projection, op.hidden, op.add ? Write::kAdd : Write::kReplace);
 }
 
 // From one panel's sums to its run of the down projection's inputs.

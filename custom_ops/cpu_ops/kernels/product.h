@@ -140,6 +140,7 @@ inline const float* multiply_panel(const StagedInputs& inputs, const PackedMatri
 enum class Write { kReplace, kAdd };
 
 inline void multiply(const StagedInputs& inputs, const Weight& weight, const Table<float>& out, Write write) {
+  constexpr int kRowsAhead = 12;
   const PackedMatrix matrix(weight);
   parallel_for(matrix.panels, [&](int panel) {
     const float* sums = multiply_panel(inputs, matrix, panel);
@@ -147,6 +148,8 @@ inline void multiply(const StagedInputs& inputs, const Weight& weight, const Tab
     for (int row = 0; row < inputs.rows; ++row) {
       float* to = out.row(row) + panel * kPanelColumns;
       for (int i = 0; i < columns; i += kLanes) {
+        // Rows lie too far apart for the processor to see the pattern.
+        prefetch_near(to + i + std::min(kRowsAhead, inputs.rows - 1 - row) * out.width);
         Floats values = load_floats(sums + row * kPanelColumns + i);
         if (write == Write::kAdd) values += load_first(to + i, columns - i);
         store_first(to + i, values, columns - i);

@@ -48,8 +48,8 @@ inline void write_cache(const ProjectQkv& op, int index, int kv_head) {
 }
 
 inline void run(const ProjectQkv& op) {
-  const StagedInputs inputs = stage(
-      op.rows.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm.data, op.epsilon);
+  const StagedInputs inputs =
+      stage(op.rows.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm, op.epsilon);
   multiply(inputs, op.projection, op.qkv, Write::kReplace);
   for_each_row(op.rows.count, [&](int row) {
     float* values = op.qkv.row(row);
@@ -60,7 +60,8 @@ inline void run(const ProjectQkv& op) {
       if (op.head_norms) {
         const float* norm = op.head_norms + (head < op.heads ? 0 : op.head_dim);
         const float scale = norm_scale(values, op.head_dim, op.epsilon);
-        for (int i = 0; i < op.head_dim; ++i) values[i] *= scale * norm[i];
+        for (int i = 0; i < op.head_dim; i += kLanes)
+          store(values + i, load_floats(values + i) * scale * load_floats(norm + i));
       }
       if (op.rotate) rotate_head(values, op.rotation.row(row), op.head_dim / 2);
     }

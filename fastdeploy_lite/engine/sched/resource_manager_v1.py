@@ -171,7 +171,8 @@ class ResourceManagerV1:
         hashes, size = sequence.block_hashes, self._config.block_size
         for index in range(len(hashes), last):
             tokens = sequence.tokens[index * size : (index + 1) * size]
-            hashes.append(chained_hash(hashes[-1] if hashes else b"", tokens))
+            images = b"".join(tile.digest for tile in sequence.request.tiles if tile.start // size == index)
+            hashes.append(chained_hash(hashes[-1] if hashes else bytes(32), tokens, images))
         return hashes[first:last]
 
     def _lease_out(self, sequence: Sequence) -> None:

@@ -1,6 +1,7 @@
 """The server's command line. The engine's flags come from `Config`."""
 
 import argparse
+import json
 import os
 from collections.abc import Sequence
 from typing import Annotated, Any, NoReturn
@@ -46,6 +47,8 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> N
             options["action"] = argparse.BooleanOptionalAction
         elif isinstance(field.default, tuple):
             options |= {"nargs": "+", "action": "extend"}
+        elif isinstance(field.default, msgspec.Struct):
+            options["type"] = json.loads
         elif field.default:
             options["help"] += f" ({field.default})"
         parser.add_argument(f"--{field.name.replace('_', '-')}", **options)

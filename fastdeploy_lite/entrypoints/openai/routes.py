@@ -71,13 +71,13 @@ class Routes:
         return await self._generate(request, self._prepare_completion)
 
     async def tokenize(self, request: Request) -> Response:
-        tokens = await _prepare(request, self._tokenize)
+        tokens = await self._prepare(request, self._tokenize)
         return json_response(
             {"count": len(tokens), "max_model_len": self._processor.max_model_len, "tokens": tokens}
         )
 
     async def detokenize(self, request: Request) -> Response:
-        return json_response({"prompt": await _prepare(request, self._detokenize)})
+        return json_response({"prompt": await self._prepare(request, self._detokenize)})
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})
@@ -96,13 +96,18 @@ class Routes:
 
     async def _generate(self, request: Request, prepare: Callable[[bytes], Call]) -> Response:
         arrived = time.monotonic()
-        call, jobs, format_for = await _prepare(request, prepare)
+        call, jobs, format_for = await self._prepare(request, prepare)
         jobs, fields = self._hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
         form = format_for(call, Reply(jobs, self._tokenizer.shown_bytes), self._model_name, self._tokenizer)
         form.fields = fields
         if given_id := request.headers.get("x-request-id"):
             form.reply.name += f" ({given_id[:200]})"
         return GenerationResponse(form, partial(generate, self._engine, self._metrics, form.reply, arrived))
+
+    async def _prepare(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
+        body = await request.body()
+        quick = len(body) <= INLINE_BODY_BYTES and not self._processor.reads_images
+        return prepare(body) if quick else await asyncio.to_thread(prepare, body)
 
     def _prepare_chat(self, body: bytes) -> Call:
         chat = self._parse(protocol.ChatRequest, body)
@@ -166,11 +171,6 @@ class Routes:
             "owned_by": "fastdeploy_lite",
             "max_model_len": self._processor.max_model_len,
         }
-
-
-async def _prepare(request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
-    body = await request.body()
-    return prepare(body) if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(prepare, body)
 
 
 async def _report(request: Request, error: Exception) -> Response:

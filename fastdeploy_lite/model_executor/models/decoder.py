@@ -1,8 +1,10 @@
 """The one decoder that every family runs on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.families import FAMILIES, Experts, ModelConfig
@@ -49,9 +51,14 @@ class Decoder:
     def new_caches(self, blocks: int) -> list[Cache]:
         return [self._ops.cache(self.shape, blocks) for _ in self._layers]
 
-    def forward(self, batch: Batch, caches: list[Cache]) -> Activation:
+    def forward(
+        self, batch: Batch, caches: list[Cache], images: Iterable[tuple[int, NDArray[np.float32]]] = ()
+    ) -> Activation:
+        """`images` has the embeddings that replace those of image tokens, each with its first row."""
         ops, shape = self._ops, self.shape
         hidden = ops.embed(batch, self._embedding)
+        for row, embeddings in images:
+            hidden = ops.overwrite(hidden, row, embeddings)
         rotation = ops.rotation(batch, shape, self._frequencies, self._config.rope.magnitude)
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = ops.project_qkv(batch, shape, cache, hidden, layer.attention_norm, layer.qkv, rotation)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -25,6 +25,29 @@ class Experts(msgspec.Struct, frozen=True):
     selection_bias: bool = False
 
 
+class Vision(msgspec.Struct, frozen=True):
+    image_token_id: int
+    scale_factor: Positive  # a square of this many patches a side becomes one token
+    image_mean: list[float]
+    image_std: list[float]
+    hidden_size: Positive = 1152
+    intermediate_size: Positive = 3072
+    num_hidden_layers: Positive = 12
+    num_attention_heads: Positive = 16
+    image_size: Positive = 224
+    patch_size: Positive = 32
+    layer_norm_eps: float = 1e-6
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+    @property
+    def patches(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.patches // self.scale_factor**2
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
     vocab_size: Positive
     hidden_size: Positive
@@ -40,6 +63,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     rope_layers: list[bool]
     experts: Experts | None
     family: str
+    vision: Vision | None = None
 
 
 def _ernie_experts(given: Json) -> Json:
@@ -83,6 +107,7 @@ FAMILIES = {
     "SmolLM3ForCausalLM": Family(
         {"rope_theta": 2_000_000, "tie_word_embeddings": True, "no_rope_layer_interval": 4}
     ),
+    "Idefics3ForConditionalGeneration": Family({"num_attention_heads": 32, "scale_factor": 2}),
     "Qwen2ForCausalLM": Family(qkv_bias=True),
     "Qwen3ForCausalLM": Family({"head_dim": 128}, qk_norm=True),
     "Qwen3MoeForCausalLM": Family(qk_norm=True, experts=_qwen_experts),
@@ -119,6 +144,10 @@ def read_model_config(folder: Path) -> ModelConfig:
         if architecture not in FAMILIES:
             raise StartupError(f"The architecture {architecture} is unknown. Known: {', '.join(FAMILIES)}.")
         family = FAMILIES[architecture]
+        if "vision_config" in given:
+            outer = family.defaults | given | read_json(folder / "preprocessor_config.json")
+            text = {name: value for name, value in given["text_config"].items() if value is not None}
+            given = text | {"vision": outer | given["vision_config"]}
         rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
         given = DEFAULTS | family.defaults | given | {"rope_type": rope.get("type", "default")}
         given |= {name: value for name, value in rope.items() if value is not None}
@@ -142,8 +171,10 @@ def read_model_config(folder: Path) -> ModelConfig:
                     f"config.json sets {option} to {given[option]!r}, which is not implemented."
                 )
         config = msgspec.convert(_derived(given, family) | {"family": architecture}, ModelConfig)
-    if config.head_dim % 16 or config.head_dim > 256:
-        raise StartupError(f"head_dim {config.head_dim} is not implemented: only multiples of 16 up to 256.")
+    vision = config.vision
+    for size in (config.head_dim, *([vision.hidden_size // vision.num_attention_heads] if vision else [])):
+        if size % 16 or size > 256:
+            raise StartupError(f"A head size of {size} is not implemented: only multiples of 16 up to 256.")
     return config
 
 

@@ -19,10 +19,9 @@ class Weights:
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint) -> None:
         self._config = config
         self._checkpoint = checkpoint
-        self._prefix = next(
-            (name for name in PADDLE_PREFIXES if f"{name}.norm.weight" in checkpoint), "model"
-        )
-        self._transposed = self._prefix != "model"
+        text = "model.text_model" if config.vision else "model"
+        self._prefix = next((name for name in PADDLE_PREFIXES if f"{name}.norm.weight" in checkpoint), text)
+        self._transposed = self._prefix != text
 
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self._checkpoint.floats(f"{self._prefix}.{name}", *shape)

@@ -1,10 +1,12 @@
 """The ops that a decoder is written in. `ReferenceOps` says what they mean; `NativeOps` makes them fast."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records
 
 # Each implementation owns the layout of these. An op may overwrite the `hidden` that it returns, and an
@@ -21,6 +23,19 @@ class Batch(NamedTuple):
     lone_rows: int  # how many rows at the start are each their sequence's only one
 
 
+def make_batch(
+    device: Device, *sequences: tuple[Sequence[int], int, Sequence[int]], lone_rows: int = 0
+) -> Batch:
+    """Each sequence is its tokens, their first position, and its blocks."""
+    rows: list[tuple[int, int, int]] = []
+    blocks: list[int] = []
+    for tokens, start, own in sequences:
+        rows += [(token, start + i, len(blocks)) for i, token in enumerate(tokens)]
+        blocks.extend(own)
+    arrays = np.array(rows, layout.ROW), np.array(blocks, layout.INDEX)
+    return Batch(Records.of(device, arrays[0]), Records.of(device, arrays[1]), lone_rows)
+
+
 class AttentionShape(NamedTuple):
     kv_heads: int
     heads: int
@@ -34,7 +49,7 @@ class AttentionShape(NamedTuple):
 
 
 class Norm(NamedTuple):
-    scale: Vector
+    scale: Vector  # project_qkv takes None for no norm
     epsilon: float
 
 
@@ -59,6 +74,8 @@ class Ops(Protocol):
     def activation(self, values: NDArray[np.float32]) -> Activation: ...
 
     def read(self, activation: Activation, rows: int) -> NDArray[np.float32]: ...
+
+    def overwrite(self, activation: Activation, row: int, values: NDArray[np.float32]) -> Activation: ...
 
     def weight(self, *parts: Bf16) -> Weight:
         """From matrices of [outputs, inputs], joined along their outputs."""
@@ -91,11 +108,19 @@ class Ops(Protocol):
     ) -> Activation:
         """Caches the keys and values, and returns rows that start with the queries."""
 
-    def attend(self, batch: Batch, shape: AttentionShape, cache: Cache, qkv: Activation) -> Activation: ...
+    def attend(
+        self, batch: Batch, shape: AttentionShape, cache: Cache, qkv: Activation, *, causal: bool = True
+    ) -> Activation: ...
 
     def add_projection(
         self, batch: Batch, hidden: Activation, values: Activation, projection: Weight
     ) -> Activation: ...
+
+    def project(self, batch: Batch, values: Activation, projection: Weight) -> Activation: ...
+
+    def layer_norm(self, batch: Batch, values: Activation, norm: Norm, shift: Vector) -> Activation: ...
+
+    def add_bias(self, batch: Batch, values: Activation, bias: Vector, *, gelu: bool) -> Activation: ...
 
     def add_gated_mlp(
         self, batch: Batch, hidden: Activation, norm: Norm, gate_up: Weight, down: Weight

@@ -32,6 +32,10 @@ class NativeOps:
         self._kernels.download(activation, values)
         return values
 
+    def overwrite(self, activation: Buffer, row: int, values: NDArray[np.float32]) -> Buffer:
+        self._kernels.upload(values, activation, row)
+        return activation
+
     def weight(self, *parts: Bf16) -> PackedWeight:
         return PackedWeight(self._pack(parts, JOINED), sum(map(len, parts)), parts[0].shape[1])
 
@@ -73,23 +77,39 @@ class NativeOps:
         weights: Qkv,
         rotation: Buffer,
     ) -> Buffer:
-        projection, options = weights.projection, [0 if option is None else option for option in weights[1:]]
-        qkv = self._output("qkv", projection.outputs)
-        self._kernels.project_qkv(
-            *_paging(batch), *shape, cache, qkv, *projection, hidden, *norm, *options, rotation
-        )
+        options = [0 if option is None else option for option in (*norm, *weights[1:])]
+        if weights.rotate:
+            options.append(rotation)
+        qkv = self._output("qkv", weights.projection.outputs)
+        self._kernels.project_qkv(*_paging(batch), *shape, cache, qkv, *weights.projection, hidden, *options)
         return qkv
 
-    def attend(self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer) -> Buffer:
+    def attend(
+        self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer, *, causal: bool = True
+    ) -> Buffer:
         context = self._output("context", shape.heads * shape.head_dim)
-        self._kernels.attend(*_paging(batch), *shape, cache, qkv, batch.lone_rows, context)
+        self._kernels.attend(*_paging(batch), *shape, cache, qkv, causal, batch.lone_rows, context)
         return context
 
     def add_projection(
         self, batch: Batch, hidden: Buffer, values: Buffer, projection: PackedWeight
     ) -> Buffer:
-        self._kernels.add_projection(batch.rows.count, *projection, values, hidden)
+        self._kernels.project(batch.rows.count, *projection, values, hidden, True)
         return hidden
+
+    def project(self, batch: Batch, values: Buffer, projection: PackedWeight) -> Buffer:
+        projected = self._output("projected", projection.outputs)
+        self._kernels.project(batch.rows.count, *projection, values, projected, False)
+        return projected
+
+    def layer_norm(self, batch: Batch, values: Buffer, norm: Norm, shift: Buffer) -> Buffer:
+        normed = self._output("normed", values.shape[1] // 4)
+        self._kernels.layer_norm(batch.rows.count, values, *norm, shift, normed)
+        return normed
+
+    def add_bias(self, batch: Batch, values: Buffer, bias: Buffer, *, gelu: bool) -> Buffer:
+        self._kernels.add_bias(batch.rows.count, values, bias, gelu)
+        return values
 
     def add_gated_mlp(
         self, batch: Batch, hidden: Buffer, norm: Norm, gate_up: PackedWeight, down: PackedWeight

@@ -10,6 +10,8 @@ from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, 
 
 
 def _normed(hidden: Tensor, norm: Norm) -> Tensor:
+    if norm.scale is None:
+        return hidden
     return hidden * paddle.rsqrt(hidden.square().mean(-1, keepdim=True) + norm.epsilon) * norm.scale
 
 
@@ -38,6 +40,10 @@ class ReferenceOps:
 
     def read(self, activation: Tensor, rows: int) -> NDArray[np.float32]:
         return np.array(activation[:rows])
+
+    def overwrite(self, activation: Tensor, row: int, values: NDArray[np.float32]) -> Tensor:
+        activation[row : row + len(values)] = self.activation(values)
+        return activation
 
     def weight(self, *parts: Bf16) -> Tensor:
         return paddle.to_tensor(widen(np.concatenate(parts)))
@@ -90,7 +96,9 @@ class ReferenceOps:
         )
         return qkv.flatten(1)
 
-    def attend(self, batch: Batch, shape: AttentionShape, cache: Tensor, qkv: Tensor) -> Tensor:
+    def attend(
+        self, batch: Batch, shape: AttentionShape, cache: Tensor, qkv: Tensor, *, causal: bool = True
+    ) -> Tensor:
         rows = batch.rows.read()
         queries = qkv.reshape([len(rows), -1, shape.head_dim])[:, : shape.heads]
         contexts = []
@@ -100,13 +108,22 @@ class ReferenceOps:
             cached = cache.gather(_cache_rows(batch, shape, first_block, past)).transpose([1, 0, 2])
             keys, values = cached.repeat_interleave(shape.heads // shape.kv_heads, 0).chunk(2, 0)
             scores = queries.gather(_indices(mine)).transpose([1, 0, 2]) @ keys.transpose([0, 2, 1])
-            future = np.where(past > rows["position"][mine, None], -np.inf, 0).astype(np.float32)
+            future = np.where(causal & (past > rows["position"][mine, None]), -np.inf, 0).astype(np.float32)
             weights = paddle.nn.functional.softmax(scores / shape.head_dim**0.5 + paddle.to_tensor(future))
             contexts.append((weights @ values).transpose([1, 0, 2]).flatten(1))
         return paddle.concat(contexts)
 
     def add_projection(self, batch: Batch, hidden: Tensor, values: Tensor, projection: Tensor) -> Tensor:
         return hidden + values @ projection.T
+
+    def project(self, batch: Batch, values: Tensor, projection: Tensor) -> Tensor:
+        return values @ projection.T
+
+    def layer_norm(self, batch: Batch, values: Tensor, norm: Norm, shift: Tensor) -> Tensor:
+        return _normed(values - values.mean(-1, keepdim=True), norm) + shift
+
+    def add_bias(self, batch: Batch, values: Tensor, bias: Tensor, *, gelu: bool) -> Tensor:
+        return paddle.nn.functional.gelu(values + bias, approximate=True) if gelu else values + bias
 
     def add_gated_mlp(
         self, batch: Batch, hidden: Tensor, norm: Norm, gate_up: Tensor, down: Tensor

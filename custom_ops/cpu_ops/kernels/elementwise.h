@@ -1,0 +1,34 @@
+// The image encoder's ops that work a row at a time.
+#pragma once
+
+#include "product.h"
+
+inline void run(const LayerNorm& op) {
+  const int width = op.input.width;
+  for_each_row(op.count, [&](int row) {
+    const float* input = op.input.row(row);
+    float* out = op.out.row(row);
+    Floats sums{};
+    for (int i = 0; i < width; i += kLanes) sums += load_first(input + i, width - i);
+    const float mean = sum_of(sums) / width;
+    for (int i = 0; i < width; i += kLanes)
+      store_first(out + i, load_first(input + i, width - i) - mean, width - i);
+    const float scale = norm_scale(out, width, op.epsilon);
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats scaled = load_first(out + i, width - i) * scale * load_first(op.norm.data + i, width - i);
+      store_first(out + i, scaled + load_first(op.shift.data + i, width - i), width - i);
+    }
+  });
+}
+
+inline void run(const AddBias& op) {
+  const int width = op.values.width;
+  for_each_row(op.count, [&](int row) {
+    float* values = op.values.row(row);
+    for (int i = 0; i < width; i += kLanes) {
+      Floats x = load_first(values + i, width - i) + load_first(op.bias.data + i, width - i);
+      if (op.gelu) x /= 1.f + exp(-larger(x * (kGeluLinear + kGeluCubic * x * x), splat(-88.f)));
+      store_first(values + i, x, width - i);
+    }
+  });
+}

@@ -1,0 +1,31 @@
+// The image encoder's ops that work a row at a time.
+#include "device.cuh"
+
+namespace fd::cuda {
+
+static __global__ void layer_norm(LayerNorm op) {
+  const float* input = op.input.row(blockIdx.x);
+  const int width = op.input.width;
+  float sum = 0, squares = 0;
+  for (int i = threadIdx.x; i < width; i += blockDim.x) sum += input[i];
+  const float mean = reduce_block(sum, Sum()) / width;
+  for (int i = threadIdx.x; i < width; i += blockDim.x) squares += (input[i] - mean) * (input[i] - mean);
+  const float scale = rsqrtf(reduce_block(squares, Sum()) / width + op.epsilon);
+  for (int i = threadIdx.x; i < width; i += blockDim.x) {
+    op.out.row(blockIdx.x)[i] = (input[i] - mean) * scale * op.norm.data[i] + op.shift.data[i];
+  }
+}
+
+void run(const LayerNorm& op, cudaStream_t stream) { launch(layer_norm, op.count, 256, stream, op); }
+
+static __global__ void add_bias(AddBias op) {
+  float* values = op.values.row(blockIdx.x);
+  for (int i = threadIdx.x; i < op.values.width; i += blockDim.x) {
+    const float x = values[i] + op.bias.data[i];
+    values[i] = op.gelu ? x / (1 + __expf(-x * (kGeluLinear + kGeluCubic * x * x))) : x;
+  }
+}
+
+void run(const AddBias& op, cudaStream_t stream) { launch(add_bias, op.count, 256, stream, op); }
+
+}  // namespace fd::cuda

@@ -30,7 +30,7 @@ class InputProcessor:
 
     def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
         switch = self._thinking_switch(conversation, params)
-        prompt, tiles, start = self._render(conversation, switch, self.max_model_len)
+        prompt, tiles, start = self._render(conversation, switch)
         tools = tool_use(conversation, self._model.vocabulary)
         return self._job(prompt, start, params, tools, tiles, may_think=switch is not False)
 
@@ -44,15 +44,13 @@ class InputProcessor:
         return self._job(prompt, start, params, ToolUse(), [], may_think=enable_thinking is not False)
 
     def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
-        return self._render(conversation, self._thinking_switch(conversation, params), None)[0]
+        return self._render(conversation, self._thinking_switch(conversation, params))[0]
 
     @property
     def reads_images(self) -> bool:
         return self._model.tiler is not None
 
-    def _render(
-        self, conversation: Conversation, switch: bool | None, limit: int | None
-    ) -> tuple[list[int], list[Tile], Start]:
+    def _render(self, conversation: Conversation, switch: bool | None) -> tuple[list[int], list[Tile], Start]:
         urls, tiler = (
             [url for message in conversation.messages for _, url in message.images],
             self._model.tiler,
@@ -61,9 +59,9 @@ class InputProcessor:
             raise RequestError("A message has an image, but this model reads only text.", "messages")
         text, start = self._model.template.render(conversation, switch)
         if not (urls and tiler):
-            return self._tokenizer.encode(text, limit=limit), [], start
+            return self._tokenizer.encode(text, limit=self.max_model_len), [], start
         text, pixels = tiler.expand(text, urls)
-        prompt = self._tokenizer.encode(text, limit=limit)
+        prompt = self._tokenizer.encode(text, limit=self.max_model_len)
         return prompt, tiler.locate(prompt, pixels), start
 
     def _thinking_switch(self, conversation: Conversation, params: SamplingParams) -> bool | None:

@@ -9,6 +9,7 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from tests.entrypoints.test_thinking import BASIC_REQUESTS, assert_answers
 from tests.support.models import LARGE_MODEL
 from tests.support.server import Server, joined, thought, user
 
@@ -29,19 +30,9 @@ def test_it_streams_exactly_64_tokens_of_thinking_and_then_an_answer(large):
     assert joined(chunks, "content").strip() and "think>" not in joined(chunks, "content")
 
 
-@pytest.mark.parametrize(
-    ("fields", "thinks"),
-    [
-        ({"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": None}, True),
-        ({"max_tokens": 20, "reasoning_max_tokens": 5}, True),
-        ({"reasoning_max_tokens": None}, True),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, False),
-    ],
-)
+@pytest.mark.parametrize(("fields", "thinks"), BASIC_REQUESTS)
 def test_the_four_basic_requests(large, fields, thinks):
-    message = large.chat("Say hello.", **fields).choices[0].message
-    assert message.content
-    assert message.reasoning_content if thinks else message.reasoning_content is None
+    assert_answers(large.chat("Say hello.", **fields), thinks)
 
 
 def test_the_prompt_decides_the_phase_not_the_flag(large):

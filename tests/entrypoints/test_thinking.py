@@ -38,19 +38,23 @@ def test_thinking_stops_exactly_at_the_budget(server, budget, opens):
         assert text == server.http.post("/detokenize", json={"tokens": part}).json()["prompt"].lstrip()
 
 
-@pytest.mark.parametrize(
-    ("fields", "thinks"),
-    [
-        ({"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": None}, True),
-        ({"max_tokens": 20, "reasoning_max_tokens": 5}, True),
-        ({"reasoning_max_tokens": None}, True),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, False),
-    ],
-)
-def test_the_four_basic_requests(server, fields, thinks):
-    message = server.chat("What is 2 + 2?", **fields).choices[0].message
+BASIC_REQUESTS = [
+    ({"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": None}, True),
+    ({"max_tokens": 20, "reasoning_max_tokens": 5}, True),
+    ({"reasoning_max_tokens": None}, True),
+    ({"chat_template_kwargs": {"enable_thinking": False}}, False),
+]
+
+
+def assert_answers(reply, thinks):
+    message = reply.choices[0].message
     assert message.content
     assert message.reasoning_content if thinks else message.reasoning_content is None
+
+
+@pytest.mark.parametrize(("fields", "thinks"), BASIC_REQUESTS)
+def test_the_four_basic_requests(server, fields, thinks):
+    assert_answers(server.chat("What is 2 + 2?", **fields), thinks)
 
 
 def test_budgets_mixed_in_one_batch_do_not_affect_each_other(server):

@@ -132,7 +132,7 @@ class CompletionRequest(GenerationRequest):
 class TokenizeRequest(ModelRequest):
     """Has either a `prompt`, or the fields of a chat request."""
 
-    prompt: str | None = None
+    prompt: Annotated[str, Field(max_length=2**22)] | None = None
     add_special_tokens: bool = True
 
 

@@ -191,8 +191,19 @@ def measure(row: str, servers: list[Server], workloads: Workloads, repeats: int)
 
 
 def read_questions(path: Path) -> list[str]:
-    records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-    return [record.get("question") or record["prompt"] for record in records]
+    questions = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if line.strip():
+                record = json.loads(line)
+                questions.append(record.get("question") or record["prompt"])
+        except (ValueError, KeyError, AttributeError):
+            raise SystemExit(
+                f'{path}, line {number}: not a JSON object with a "question" or "prompt".'
+            ) from None
+    if not questions:
+        raise SystemExit(f"{path} has no prompts.")
+    return questions
 
 
 def main() -> None:

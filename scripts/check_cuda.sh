@@ -17,7 +17,9 @@ make --silent -j"$(nproc)" -C custom_ops ../.venv/kernels/cuda.so
 
 paddle=$(site_packages "$serve_python")/paddle/include
 python_headers=$("$serve_python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-nvcc -std=c++17 -DPADDLE_WITH_CUDA -DPADDLE_EXTENSION_NAME=ops -Xcompiler=-Wall,-Wextra,-Werror \
+# With the host compiler and the toolkit's headers, as Paddle's build does it.
+toolkit=$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ TOP=//p')/include
+"${CXX:-g++}" -std=c++17 -Wall -Wextra -Werror -DPADDLE_WITH_CUDA -DPADDLE_EXTENSION_NAME=ops \
   -isystem "$paddle" -isystem "$paddle/third_party" -isystem "$python_headers" \
-  -c custom_ops/paddle_binding.cc -o /dev/null
+  -isystem "$toolkit" -isystem "$toolkit/cccl" -c custom_ops/paddle_binding.cc -o /dev/null
 echo "The CUDA code compiles."

@@ -159,7 +159,7 @@ def refusal(*flags):
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type to 'longrope'"),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ({"num_hidden_layers": 31}, "no tensor model.layers.30"),
-        ({"intermediate_size": 1500}, "config.json implies (1500, 576)"),
+        ({"intermediate_size": 1500}, "config.json implies (576, 1500)"),
         ({"hidden_size": None}, "hidden_size"),
     ],
 )

@@ -110,12 +110,13 @@ class Sampling(Struct, frozen=True):
 
 
 class Tile(Struct, frozen=True):
-    """A square of an image, which stands for the prompt's tokens from `start` to `end`."""
+    """An image or a square of one, which stands for the prompt's tokens from `start` to `end`."""
 
     start: int
     end: int
     digest: bytes
     pixels: bytes
+    size: tuple[int, int] | None = None  # height and width, for an encoder that takes any
 
 
 class Ticket(Struct, frozen=True, tag=True, array_like=True):

@@ -34,6 +34,14 @@ struct Row {
   int32_t first_block;  // where its sequence's blocks start in the step's block list
 };
 
+// Where a row is for a model with three-dimensional RoPE, and whether it is part of an image.
+struct Place {
+  int32_t time;
+  int32_t y;
+  int32_t x;
+  int32_t vision;
+};
+
 // A row whose next token is wanted. A slot has several adjacent picks when draft tokens are checked.
 struct Pick {
   int32_t row;

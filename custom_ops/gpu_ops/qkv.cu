@@ -4,17 +4,6 @@
 
 namespace fd::cuda {
 
-static __global__ void make_rotation(Rotation op) {
-  float* cosines = op.rotation.row(blockIdx.x);
-  for (int i = threadIdx.x; i < op.frequencies.width; i += blockDim.x) {
-    float sine, cosine;
-    sincosf(op.rows[blockIdx.x].position * op.frequencies.data[i], &sine, &cosine);
-    cosines[i] = op.magnitude * cosine, cosines[op.frequencies.width + i] = op.magnitude * sine;
-  }
-}
-
-void run(const Rotation& op, cudaStream_t stream) { launch(make_rotation, op.rows.count, 64, stream, op); }
-
 // A warp for each head. A lane takes the pairs of dimensions that RoPE turns together.
 static __global__ void rotate_and_cache(ProjectQkv op) {
   const int head = (blockIdx.y * blockDim.x + threadIdx.x) / kWarp, kv_index = head - op.heads,

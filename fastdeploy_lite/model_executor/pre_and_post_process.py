@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Buffer, Device, Records
 from fastdeploy_lite.request import Phase, Request, Scores, Vocabulary
+from fastdeploy_lite.sequence import Chunk
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 NO_MASK = -1
@@ -81,6 +82,12 @@ class Sampler:
             records.buffer
             for records in (*tables, self._slots, self._history, self._outcomes, self._mask_of_pick)
         ]
+
+    def prepare(self, chunks: list[Chunk]) -> None:
+        """Brings the slots up to date before a step."""
+        for sequence, _, _, admitted in chunks:
+            if admitted:
+                self.admit(sequence.slot, sequence.request, sequence.tokens)
 
     def admit(self, slot: int, request: Request, tokens: Sequence[int]) -> None:
         """The slot gets the state at the prompt's end; the ops replay any output that `tokens` has."""

@@ -104,9 +104,7 @@ class ModelRunner(ABC):
         """The memory to give the cache, now that the weights are loaded."""
 
     def forward(self, chunks: list[Chunk]) -> None:
-        for sequence, _, _, admitted in chunks:
-            if admitted:
-                self._sampler.admit(sequence.slot, sequence.request, sequence.tokens)
+        self._sampler.prepare(chunks)
         batch = self._input.write(chunks)
         if batch.rows.count == self._input.picks.count and not any(map(_tiles_in, chunks)):
             self._graphs.run(batch.rows.count, lambda: self._compute(batch, []))

@@ -28,6 +28,7 @@ def _record(*fields: Any) -> np.dtype[Any]:
 
 INDEX = np.dtype("i4")
 ROW = _record(*_each("i4", "token position first_block"))
+PLACE = _record(*_each("i4", "time y x vision"))
 PICK = _record(*_each("i4", "row slot length"))
 REPLY_STATE = _record(
     *_each("i4", "length may_open need_think_end reasoning_index closer_cursor owes_answer missing_bytes")

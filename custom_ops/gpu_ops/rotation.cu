@@ -1,0 +1,17 @@
+// Each row's RoPE angles, which every layer shares.
+#include "device.cuh"
+
+namespace fd::cuda {
+
+static __global__ void make_rotation(Rotation op) {
+  float* cosines = op.rotation.row(blockIdx.x);
+  for (int i = threadIdx.x; i < op.frequencies.width; i += blockDim.x) {
+    float sine, cosine;
+    sincosf(op.rows[blockIdx.x].position * op.frequencies.data[i], &sine, &cosine);
+    cosines[i] = op.magnitude * cosine, cosines[op.frequencies.width + i] = op.magnitude * sine;
+  }
+}
+
+void run(const Rotation& op, cudaStream_t stream) { launch(make_rotation, op.rows.count, 64, stream, op); }
+
+}  // namespace fd::cuda

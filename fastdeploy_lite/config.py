@@ -69,6 +69,16 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     reasoning_effort_base: Annotated[
         Positive, _help("what reasoning_effort is a share of when a request has no max_tokens")
     ] = 8192
+    reasoning_min_tokens: Annotated[int, Meta(ge=0), _help("the default for the fewest thinking tokens")] = 0
+    reasoning_wait: Annotated[
+        str, Meta(min_length=1), _help("what is written in place of a closer that comes too soon")
+    ] = "Wait"
+    reasoning_max_seconds: Annotated[
+        Annotated[float, Meta(ge=0)] | None, _help("the default time from arrival to the end of thinking")
+    ] = None
+    reasoning_wrap_up: Annotated[str, _help("the default sentence before a forced closer (none)")] = ""
+    reasoning_loop_guard: Annotated[bool, _help("end thinking that only repeats itself")] = True
+    response_max_tokens: Annotated[Positive | None, _help("the default cap on the answer alone")] = None
     tool_call_parser: Annotated[
         Literal["hermes", "smollm3", "qwen", "qwen3", "ernie-x1", "ernie-45-vl-thinking"] | None,
         _help("the format of tool calls (found from the vocabulary)"),

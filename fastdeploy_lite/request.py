@@ -12,6 +12,7 @@ MAX_STOP_TOKENS = 64
 MAX_BIASES = 1024
 MAX_BAD_WORD_TOKENS = 2048
 MAX_MARKER_TOKENS = 32
+MAX_PHRASE_TOKENS = 128
 MAX_TOP_LOGPROBS = 20
 MAX_CONSTRAINT_CHARACTERS = 2**20
 UNLIMITED = -1
@@ -47,6 +48,9 @@ class ThinkingEnd(IntEnum):
     NOT_HERE = 0
     MODEL = 1
     BUDGET = 2
+    DEADLINE = 3
+    LOOP = 4
+    CLIENT = 5
 
 
 class Markers(Struct, frozen=True):
@@ -109,6 +113,16 @@ class Sampling(Struct, frozen=True):
     ignore_eos: bool = False
 
 
+class ThinkingRules(Struct, frozen=True):
+    """What, besides the budget, prolongs or ends one request's thinking."""
+
+    min_tokens: int = 0
+    wait: tuple[int, ...] = ()  # written in place of a closer that comes before `min_tokens`
+    wrap_up: tuple[int, ...] = ()  # the last thoughts before a forced closer
+    max_seconds: float | None = None
+    loop_guard: bool = False
+
+
 class Tile(Struct, frozen=True):
     """An image or a square of one, which stands for the prompt's tokens from `start` to `end`."""
 
@@ -137,6 +151,9 @@ class Request(Struct, frozen=True):
     choice: int = 0
     phase: Phase = Phase.ANSWERING
     thinking_budget: int = 0
+    thinking_rules: ThinkingRules = ThinkingRules()
+    max_answer_tokens: int | None = None
+    arrived: float = 0  # by time.monotonic(), which a machine's processes share
     logprobs: int | None = None  # how many alternatives; None: no log-probabilities at all
     prompt_logprobs: int | None = None
     answer_format: Constraint | None = None

@@ -50,6 +50,11 @@ class GenerationFields(Fields):
     min_tokens: Count = 0
     reasoning_max_tokens: Budget | None = None
     reasoning_effort: Effort | None = None
+    reasoning_min_tokens: Count | None = None
+    reasoning_wait: Annotated[Phrase, Field(min_length=1)] | None = None
+    reasoning_max_seconds: Annotated[float, Field(ge=0), BeforeValidator(_refuse_boolean)] | None = None
+    reasoning_wrap_up: Phrase | None = None
+    response_max_tokens: Annotated[int, Field(ge=1), BeforeValidator(_refuse_boolean)] | None = None
 
     seed: Integer | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None

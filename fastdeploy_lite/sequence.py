@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_lite.request import Request, Scores, TokenOutput
+from fastdeploy_lite.request import Request, Scores, ThinkingEnd, TokenOutput
 
 
 class Follower(Protocol):
@@ -19,6 +19,13 @@ class Follower(Protocol):
     def mask(self) -> NDArray[np.uint32] | None: ...
 
     def follow(self, output: TokenOutput) -> None: ...
+
+
+class Interruption(NamedTuple):
+    """Where a deadline or the client ended thinking, which a reply's tokens cannot tell."""
+
+    reason: ThinkingEnd
+    length: int  # the tokens that were known by then
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +40,18 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # prefix hits at the first admission
     prompt_scores: list[Scores] = field(default_factory=list)
+    answer_now: bool = False
+    interruption: Interruption | None = None
+
+    def interrupt_if_due(self, now: float) -> bool:
+        """Whether that has just happened. Only between steps, when every sampled token is known."""
+        seconds = self.request.thinking_rules.max_seconds
+        late = seconds is not None and now >= self.request.arrived + seconds
+        if self.interruption or not (late or self.answer_now):
+            return False
+        reason = ThinkingEnd.CLIENT if self.answer_now else ThinkingEnd.DEADLINE
+        self.interruption = Interruption(reason, len(self.tokens))
+        return True
 
     @property
     def unscored(self) -> range:

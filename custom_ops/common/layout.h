@@ -20,6 +20,7 @@ constexpr int kMaxStopTokens = 64;
 constexpr int kMaxBiases = 1024;
 constexpr int kMaxBadWordTokens = 2048;
 constexpr int kMaxMarkerTokens = 32;
+constexpr int kMaxPhraseTokens = 128;
 constexpr int kMaxTopLogprobs = 20;
 // A gated weight alternates this many gate rows with as many up rows, so one tile holds both factors.
 constexpr int kGateRun = 32;
@@ -49,6 +50,14 @@ struct Pick {
   int32_t length;  // tokens up to and including this row
 };
 
+enum ThinkingEnd : int32_t { kNotHere, kByModel, kByBudget, kByDeadline, kByLoop, kByClient };
+
+// Where a deadline or the client ended thinking, which a reply's tokens cannot tell.
+struct Interruption {
+  ThinkingEnd reason;
+  int32_t length;  // the tokens that were known by then
+};
+
 struct ReplyState {
   int32_t length;           // tokens accounted for, the prompt included
   int32_t may_open;         // the next token decides whether the model thinks
@@ -57,10 +66,16 @@ struct ReplyState {
   int32_t closer_cursor;    // above 0 while a closer of several tokens is partly written
   int32_t owes_answer;      // thinking has closed and nothing visible has followed
   int32_t missing_bytes;    // of the character that the answer has begun
+  int32_t thought;          // thinking tokens so far
+  int32_t wait_cursor;      // above 0 while a `wait` of several tokens is partly written
+  int32_t no_loop_before;   // the least `thought` at which there can be a loop
+  ThinkingEnd cut_by;       // what took the rest of the budget away, if anything did
+  int32_t answered;         // answer tokens so far
 };
 
-// A running request. Only `state` changes after admission.
+// A running request. After admission the ops change `state`, and the host may set `interruption`.
 struct Slot {
+  Interruption interruption;  // first, so that it can be uploaded alone
   uint64_t seed;
   int32_t choice;
   int32_t prompt_length;
@@ -77,11 +92,18 @@ struct Slot {
   int32_t stop_count;
   int32_t bias_count;
   int32_t bad_words_size;
+  int32_t max_answered;
+  int32_t min_thought;
+  int32_t loop_guard;
+  int32_t wait_length;
+  int32_t wrap_up_length;
   ReplyState state;
   int32_t stop_ids[kMaxStopTokens];
   int32_t bias_ids[kMaxBiases];
   float biases[kMaxBiases];
   int32_t bad_words[kMaxBadWordTokens];  // each word is its length, then its tokens
+  int32_t wait[kMaxPhraseTokens];        // written in place of a closer that comes before `min_thought`
+  int32_t wrap_up[kMaxPhraseTokens];     // the last thoughts before a forced closer
 };
 
 struct Markers {
@@ -102,7 +124,6 @@ struct TokenText {
 
 enum Label : int32_t { kRejected, kMarker, kThinking, kAnswer };
 enum Finish : int32_t { kUnfinished, kStop, kLength };
-enum ThinkingEnd : int32_t { kNotHere, kByModel, kByBudget };
 
 struct Outcome {
   int32_t token;

@@ -3,7 +3,10 @@
 //   may_open --opener--> need_think_end --closer, end of text or spent budget--> owes_answer --> answering
 //       \--------------------------------any other token-------------------------------------------^
 //
-// The state is a function of the request and its tokens alone, so nothing that the scheduler does to a
+// The wrap-up is the last tokens of the budget. A deadline, a loop and the client all end thinking in one
+// way: they cut the budget down to the wrap-up.
+//
+// The state is a function of the slot's record and its tokens alone, so nothing that the scheduler does to a
 // request can shift the count.
 #pragma once
 
@@ -18,6 +21,28 @@ FD_INLINE int find(const int32_t* tokens, int count, int token) {
   return -1;
 }
 
+// A loop is a window of thoughts that is one span, repeated at least four times.
+constexpr int kLoopWindow = 256;
+constexpr int kLongestLoopSpan = kLoopWindow / 4;
+
+// The fewest further tokens that could make a loop of `earlier` and then `last`; 0 if they end in one.
+// Nothing need be checked until then, so text that does not repeat costs 64 comparisons in 192 tokens.
+FD_INLINE int tokens_until_loop(const int32_t* earlier_end, int last) {
+  const auto repeats = [&](int back, int span) {
+    return (back ? earlier_end[-back] : last) == earlier_end[-back - span];
+  };
+  int fewest = kLoopWindow - kLongestLoopSpan;
+  for (int span = 1; span <= kLongestLoopSpan && fewest > 0; ++span) {
+    const int needed = kLoopWindow - span;
+    // To do better, its run must reach this far back. That spares the multiples of a span their scans.
+    if (!repeats(needed - fewest, span)) continue;
+    int run = 0;
+    while (run < needed && repeats(run, span)) ++run;
+    if (needed - run < fewest) fewest = needed - run;
+  }
+  return fewest;
+}
+
 class Reply {
  public:
   // Replays whatever of `history[:length]` the slot's state has not seen: the output of a request that
@@ -25,14 +50,17 @@ class Reply {
   FD_INLINE Reply(const Slot& slot, const Markers& markers, const TokenText* texts, const int32_t* history,
                   int length)
       : slot_(slot), markers_(markers), texts_(texts), history_(history), state_(slot.state) {
+    heed_interruption();
     while (state_.length < length) advance(history[state_.length]);
   }
 
   FD_INLINE const ReplyState& state() const { return state_; }
 
   FD_INLINE int forced_token() const {
-    const bool spent = state_.need_think_end && state_.reasoning_index == 0;
-    return spent || state_.closer_cursor > 0 ? markers_.closer[state_.closer_cursor] : kNoToken;
+    if (is_closing()) return markers_.closer[state_.closer_cursor];
+    if (!state_.need_think_end) return is_under_minimum() ? opener() : kNoToken;
+    if (is_wrapping_up()) return slot_.wrap_up[slot_.wrap_up_length - state_.reasoning_index];
+    return state_.wait_cursor > 0 ? slot_.wait[state_.wait_cursor] : kNoToken;
   }
 
   // A model that may open the block itself still may under a grammar.
@@ -42,7 +70,8 @@ class Reply {
 
   // The last token of a reply that has thought and not yet answered cannot be spent on whitespace.
   FD_INLINE bool must_be_visible() const {
-    return state_.owes_answer && state_.length + 1 == slot_.max_length;
+    return state_.owes_answer &&
+           (state_.length + 1 == slot_.max_length || state_.answered + 1 == slot_.max_answered);
   }
 
   FD_INLINE bool is_visible(int token) const {
@@ -72,25 +101,28 @@ class Reply {
   // cut `constrained` text short.
   FD_INLINE Outcome advance(int sampled, bool constrained = false) {
     const int forced = forced_token();
+    const bool is_free = forced == kNoToken;
     const bool ends_text = !slot_.ignore_eos && find(markers_.eos_ids, markers_.eos_count, sampled) >= 0;
-    Outcome outcome{sampled, kMarker, kUnfinished, kNotHere};
-    if (forced != kNoToken) {
-      outcome.token = forced;
-      if (state_.need_think_end) outcome.thinking_end = kByBudget;
+    const bool would_close = is_free && (ends_text || sampled == markers_.think_end_id);
+    Outcome outcome{is_free ? sampled : forced, kMarker, kUnfinished, kNotHere};
+    if (is_closing()) {
+      if (state_.need_think_end) outcome.thinking_end = state_.cut_by ? state_.cut_by : kByBudget;
       close_through(state_.closer_cursor);
-    } else if (state_.need_think_end && (ends_text || sampled == markers_.think_end_id)) {
+    } else if (state_.need_think_end && would_close && !is_under_minimum()) {
       outcome.token = markers_.think_end_id;
       outcome.thinking_end = kByModel;
       close_through(find(markers_.closer, markers_.closer_length, markers_.think_end_id));
     } else if (state_.need_think_end) {
+      if (would_close) outcome.token = slot_.wait[0];
       outcome.label = kThinking;
-      if (state_.reasoning_index > 0) --state_.reasoning_index;
-    } else if (state_.may_open && sampled == markers_.think_start_id) {
+      think(outcome.token);
+    } else if (state_.may_open && outcome.token == markers_.think_start_id) {
       state_.need_think_end = true;
     } else if (ends_text) {
       outcome.finish = kStop;
     } else {
       outcome.label = kAnswer;
+      if (++state_.answered == slot_.max_answered) outcome.finish = kLength;
       if (state_.owes_answer) {
         look_for_answer(sampled);
       } else if (!constrained && find(slot_.stop_ids, slot_.stop_count, sampled) >= 0) {
@@ -99,10 +131,48 @@ class Reply {
     }
     state_.may_open = false;
     if (++state_.length >= slot_.max_length && outcome.finish == kUnfinished) outcome.finish = kLength;
+    heed_interruption();
     return outcome;
   }
 
  private:
+  FD_INLINE bool is_closing() const {
+    return state_.closer_cursor > 0 || (state_.need_think_end && state_.reasoning_index == 0);
+  }
+
+  FD_INLINE bool is_wrapping_up() const {
+    return state_.reasoning_index >= 0 && state_.reasoning_index <= slot_.wrap_up_length;
+  }
+
+  FD_INLINE bool is_under_minimum() const { return state_.thought < slot_.min_thought; }
+
+  FD_INLINE void think(int token) {
+    // A replay cannot tell whether the model chose the first token of `wait`, so the rest follows either way.
+    if (state_.wait_cursor > 0 || (is_under_minimum() && token == slot_.wait[0])) {
+      state_.wait_cursor = state_.wait_cursor + 1 < slot_.wait_length ? state_.wait_cursor + 1 : 0;
+    }
+    if (state_.reasoning_index > 0) --state_.reasoning_index;
+    ++state_.thought;
+    if (slot_.loop_guard && state_.thought >= kLoopWindow && state_.thought >= state_.no_loop_before) {
+      state_.no_loop_before = state_.thought + tokens_until_loop(history_ + state_.length, token);
+      if (state_.no_loop_before == state_.thought) cut_budget(kByLoop);
+    }
+  }
+
+  FD_INLINE void heed_interruption() {
+    if (slot_.interruption.reason && state_.length == slot_.interruption.length) {
+      state_.may_open = false;
+      cut_budget(slot_.interruption.reason);
+    }
+  }
+
+  // The first reason stands.
+  FD_INLINE void cut_budget(ThinkingEnd reason) {
+    if (is_wrapping_up()) return;
+    state_.reasoning_index = slot_.wrap_up_length;
+    state_.cut_by = reason;
+  }
+
   FD_INLINE void close_through(int closer_index) {
     state_.need_think_end = false;
     state_.owes_answer = true;

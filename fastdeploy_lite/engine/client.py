@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import zmq.asyncio
@@ -20,7 +20,13 @@ LEAST_PATIENCE_SECONDS = 10
 # By default glibc hands each transfer's buffers back to the kernel, and faulting them in halves its speed.
 MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
-Inbox = asyncio.Queue[TokenOutput | RequestError | None]  # None: accepted
+
+class Inbox(asyncio.Queue[TokenOutput | RequestError | None]):
+    """What the engine says about one API call. None means that it is accepted."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__()
+        self.names = names
 
 
 class EngineClient:
@@ -42,6 +48,7 @@ class EngineClient:
         return self._process.returncode is None and time.monotonic() - self._heard_at < self._patience
 
     async def start(self, config: Config, folder: Path, vocabulary: Vocabulary, host: str) -> EngineLimits:
+        self.role = config.splitwise_role
         self._exited = asyncio.create_task(asyncio.to_thread(self._process.wait))
         self._send(messages.Start(config, os.fsencode(folder), vocabulary, host))
         reply = asyncio.ensure_future(self._socket.recv())
@@ -67,14 +74,21 @@ class EngineClient:
             inbox.put_nowait(self._death())
         return str(self._death())
 
-    def submit(self, requests: list[Request]) -> Inbox:
-        """The caller must `release` every request, finished or not."""
+    def submit(self, requests: list[Request], names: Collection[str] = ()) -> Inbox:
+        """`answer_now` finds them by `names`. The caller must `release` every request, finished or not."""
         if self._process.returncode is not None:
             raise self._death()
-        inbox = Inbox()
+        inbox = Inbox(names)
         self._inboxes.update((request.id, inbox) for request in requests)
         self._send(messages.Add.of(requests))
         return inbox
+
+    def answer_now(self, name: str) -> bool:
+        """Ends the thinking of every unfinished request with this name, and says whether there was one."""
+        request_ids = [request_id for request_id, inbox in self._inboxes.items() if name in inbox.names]
+        if request_ids:
+            self._send(messages.AnswerNow(request_ids))
+        return bool(request_ids)
 
     def release(self, request_ids: Iterable[int]) -> None:
         if unfinished := [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]:

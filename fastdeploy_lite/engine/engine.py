@@ -67,6 +67,12 @@ class Engine:
     def abort(self, request_id: int) -> None:
         self.resource_manager.remove(request_id)
 
+    def answer_now(self, request_id: int) -> None:
+        """Ends the request's thinking at its next step. Harmless if it is not here."""
+        manager = self.resource_manager
+        if sequence := manager.running.get(request_id) or manager.waiting.get(request_id):
+            sequence.answer_now = True
+
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[TokenOutput]:
         """`meanwhile` runs while a GPU computes, and may add and abort requests."""
         chunks = self.resource_manager.schedule()

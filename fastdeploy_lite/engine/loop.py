@@ -22,6 +22,7 @@ class EngineLoop:
         self._unsent: list[TokenOutput] = []
         self._reported, self._reported_at = b"", 0.0
         self._compiling: dict[int, tuple[list[Request], Grammars]] = {}  # by the first request's id
+        self._hurried: set[int] = set()  # told to answer now, and perhaps still compiling
 
     def turn(self) -> None:
         if self._overlap and self._engine.busy:
@@ -54,10 +55,16 @@ class EngineLoop:
                         if compiling := self._compiling.pop(request_id, None):
                             self._engine.resource_manager.decline(compiling[0][-1])
                         self._engine.abort(request_id)
+                case messages.AnswerNow(request_ids):
+                    self._hurried.update(request_ids)
         for first_id, (requests, grammars) in list(self._compiling.items()):
             if all(future.done() for future in grammars if future):
                 del self._compiling[first_id]
                 self._socket.send(messages.encode(self._admit(requests, grammars)))
+        if self._hurried:
+            for request_id in self._hurried:
+                self._engine.answer_now(request_id)
+            self._hurried &= {request.id for requests, _ in self._compiling.values() for request in requests}
 
     def _admit(self, requests: list[Request], grammars: Grammars) -> messages.Verdict:
         try:

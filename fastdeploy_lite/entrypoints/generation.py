@@ -1,5 +1,7 @@
 """Runs one API call's requests on the engine process, whatever dialect the call came in."""
 
+import logging
+import time
 from collections.abc import AsyncGenerator
 
 from fastdeploy_lite.engine.client import EngineClient
@@ -8,6 +10,8 @@ from fastdeploy_lite.metrics.metrics import Metrics, ReplyMeter
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 from fastdeploy_lite.request import Finish
+
+logger = logging.getLogger(__name__)
 
 # After a slow reader has held us up, its backlog is written in pieces, so that others get their turn.
 MAX_DELTAS_AT_ONCE = 256
@@ -21,7 +25,7 @@ async def generate(
     Closing it frees the engine's resources.
     """
     meters = {request.id: ReplyMeter(metrics, arrived, len(request.prompt)) for request in reply.requests}
-    inbox = engine.submit(reply.requests)
+    inbox = engine.submit(reply.requests_arrived_at(arrived), reply.names)
     try:
         while meters:
             deltas: list[Delta] = []
@@ -35,7 +39,7 @@ async def generate(
                 if writer.finished:
                     continue
                 if output.finish == Finish.PREEMPTED:
-                    message = f"Request {reply.name} was preempted: not enough blocks on the decode node."
+                    message = f"Request {reply.title} was preempted: not enough blocks on the decode node."
                     raise RequestError(f"{message} Send it again, or add decode capacity.", status=500)
                 deltas.append(writer.write(output))
                 meters[output.request_id].observe(output, finished=writer.finished)
@@ -45,3 +49,18 @@ async def generate(
             yield deltas
     finally:
         engine.release(reply.writers)
+        _log(reply, time.monotonic() - arrived)
+
+
+def _log(reply: Reply, seconds: float) -> None:
+    usage = reply.usage()
+    logger.info(
+        "Request %s: %s after %.2f s; %d prompt tokens (%d cached), %d generated (%d thinking)",
+        reply.title,
+        ", ".join(sorted({writer.finish_reason or "unfinished" for writer in reply.writers.values()})),
+        seconds,
+        usage.prompt_tokens,
+        usage.cached_tokens,
+        usage.completion_tokens,
+        usage.reasoning_tokens,
+    )

@@ -1,6 +1,7 @@
 """Offline generation: the server's engine, in this process."""
 
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
@@ -97,11 +98,11 @@ class LLM:
 
     def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
         reply = Reply(jobs, self._model.tokenizer.shown_bytes)
-        deltas = []
-        with self._lock, tqdm(desc="Replies", total=len(reply.requests), disable=not use_tqdm) as bar:
-            prepared = [self._engine.prepare(request) for request in reply.requests]
+        requests, deltas = reply.requests_arrived_at(time.monotonic()), []
+        with self._lock, tqdm(desc="Replies", total=len(requests), disable=not use_tqdm) as bar:
+            prepared = [self._engine.prepare(request) for request in requests]
             try:
-                for request, grammars in zip(reply.requests, prepared, strict=True):
+                for request, grammars in zip(requests, prepared, strict=True):
                     self._engine.add(request, grammars)
                 while self._engine.busy:
                     for output in self._engine.step():

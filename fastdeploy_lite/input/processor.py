@@ -12,7 +12,16 @@ from fastdeploy_lite.input.tools import ToolUse, tool_use
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.reasoning.budget import thinking_budget, thinking_switch
 from fastdeploy_lite.reasoning.markers import Start, start_after
-from fastdeploy_lite.request import MAX_BAD_WORD_TOKENS, ConstraintKind, Phase, Request, Sampling, Tile
+from fastdeploy_lite.reasoning.rules import RuleMaker
+from fastdeploy_lite.request import (
+    MAX_BAD_WORD_TOKENS,
+    ConstraintKind,
+    Phase,
+    Request,
+    Sampling,
+    ThinkingRules,
+    Tile,
+)
 from fastdeploy_lite.sampling_params import SamplingParams
 
 PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
@@ -27,10 +36,12 @@ class InputProcessor:
         self._config = config
         self.max_model_len = max_model_len
         self._request_ids = itertools.count()
+        self._rule_maker = RuleMaker(config, self._encode_as_text, self._tokenizer.token_bytes)
 
     def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
         switch = self._thinking_switch(conversation, params)
         prompt, tiles, start = self._render(conversation, switch)
+        self._check_prompt(prompt)
         tools = tool_use(conversation, self._model.vocabulary)
         return self._job(prompt, start, params, tools, tiles, may_think=switch is not False)
 
@@ -41,6 +52,9 @@ class InputProcessor:
             prompt = self._tokenizer.encode(prompt, add_special_tokens=True, limit=self.max_model_len)
         self._check_prompt(prompt)
         start = start_after(self._last_turn(prompt), unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED)
+        if start.phase == Phase.UNDECIDED and params.reasoning_min_tokens is None:
+            # The server's minimum must not force a block into a raw prompt's continuation.
+            params = params.model_copy(update={"reasoning_min_tokens": 0})
         return self._job(prompt, start, params, ToolUse(), [], may_think=enable_thinking is not False)
 
     def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
@@ -88,6 +102,9 @@ class InputProcessor:
         turn = list(itertools.takewhile(lambda token: token not in boundaries, reversed(prompt)))
         return self._tokenizer.decode(turn[::-1])
 
+    def _encode_as_text(self, text: str) -> list[int]:
+        return self._tokenizer.encode(self._tokenizer.protect(text))
+
     def _check_prompt(self, prompt: list[int]) -> None:
         if not prompt:
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
@@ -105,7 +122,6 @@ class InputProcessor:
         *,
         may_think: bool,
     ) -> Job:
-        self._check_prompt(prompt)
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             raise RequestError(
                 "max_tokens must be at least 1, unless the prompt is to be scored.", "max_tokens"
@@ -116,11 +132,13 @@ class InputProcessor:
         # A prompt's scores come with its first token, so one is generated even when none is shown.
         max_tokens = left if params.max_tokens is None else min(max(params.max_tokens, 1), left)
 
-        budget = 0
+        budget, rules = 0, ThinkingRules()
         if not self._markers:
             start = Start(Phase.ANSWERING)
         elif may_think:
             budget = thinking_budget(params, max_tokens, start.phase, self._markers, self._config)
+            rules = self._rule_maker.rules(params, budget, max_tokens)
+        answer_tokens = params.response_max_tokens or self._config.response_max_tokens
         sampling = self._sampling(params, max_tokens, tools.banned)
         answer_format = params.guided_decoding.constraint() if params.guided_decoding else None
         requests = [
@@ -132,6 +150,8 @@ class InputProcessor:
                 choice=choice,
                 phase=start.phase,
                 thinking_budget=budget,
+                thinking_rules=rules,
+                max_answer_tokens=answer_tokens and min(answer_tokens, max_tokens),
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
                 answer_format=answer_format,

@@ -37,6 +37,10 @@ class Abort(Message):
     request_ids: list[int]
 
 
+class AnswerNow(Message):
+    request_ids: list[int]
+
+
 class Ready(Message):
     limits: EngineLimits
 
@@ -59,7 +63,7 @@ class Stepped(Message):
     stats: EngineStats
 
 
-ToEngine = Start | Add | Abort
+ToEngine = Start | Add | Abort | AnswerNow
 FromEngine = Ready | Failed | Verdict | Stepped
 
 encode = msgspec.msgpack.Encoder().encode

@@ -1,6 +1,7 @@
 """From logits to committed, labelled tokens. Each running request has a slot of state on the device."""
 
 import codecs
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Buffer, Device, Records
 from fastdeploy_lite.request import Phase, Request, Scores, Vocabulary
-from fastdeploy_lite.sequence import Chunk
+from fastdeploy_lite.sequence import Chunk, Interruption
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 NO_MASK = -1
@@ -56,6 +57,12 @@ def _slot_record(request: Request) -> NDArray[Any]:
     _fill(slot, "bias_count", "bias_ids", list(sampling.logit_bias))
     _fill(slot, "bias_count", "biases", list(sampling.logit_bias.values()))
     _fill(slot, "bad_words_size", "bad_words", [x for word in sampling.bad_words for x in (len(word), *word)])
+    rules = request.thinking_rules
+    slot["max_answered"] = request.max_answer_tokens or request.max_tokens
+    slot["min_thought"] = rules.min_tokens
+    slot["loop_guard"] = rules.loop_guard
+    _fill(slot, "wait_length", "wait", rules.wait)
+    _fill(slot, "wrap_up_length", "wrap_up", rules.wrap_up)
     state = slot["state"]
     state["length"] = length
     state["may_open"] = request.phase == Phase.UNDECIDED
@@ -85,14 +92,20 @@ class Sampler:
 
     def prepare(self, chunks: list[Chunk]) -> None:
         """Brings the slots up to date before a step."""
+        now = time.monotonic()
         for sequence, _, _, admitted in chunks:
             if admitted:
                 self.admit(sequence.slot, sequence.request, sequence.tokens)
+            if (sequence.interrupt_if_due(now) or admitted) and sequence.interruption:
+                self.interrupt(sequence.slot, sequence.interruption)
 
     def admit(self, slot: int, request: Request, tokens: Sequence[int]) -> None:
         """The slot gets the state at the prompt's end; the ops replay any output that `tokens` has."""
         self._slots.write(_slot_record(request), slot)
         self._history.write(np.array(tokens, layout.INDEX), slot)
+
+    def interrupt(self, slot: int, interruption: Interruption) -> None:
+        self._slots.write(np.array([interruption], layout.INTERRUPTION), slot)
 
     def mask(self, masks: Sequence[NDArray[np.uint32] | None]) -> None:
         """Takes each pick's grammar mask, for the next `sample`. A step without any copies nothing."""

@@ -54,7 +54,11 @@ class ChoiceWriter:
         self._line_break = ""
         self._follows_marker = job.follows_marker
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
-        self.finished = False
+        self.finish_reason: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
     def write(self, output: TokenOutput) -> Delta:
         if output.finish == Finish.STUCK:
@@ -110,9 +114,8 @@ class ChoiceWriter:
         return text
 
     def _finish(self, delta: Delta, finish: Finish) -> Delta:
-        self.finished = True
         delta.content += self._stops.flush()
-        delta.finish_reason = (
+        delta.finish_reason = self.finish_reason = (
             "length" if finish == Finish.LENGTH else "tool_calls" if self._calls.calls else "stop"
         )
         return delta

@@ -3,8 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.output.choice import ChoiceWriter, Delta, join
+from fastdeploy_lite.request import Request
+
+SHOWN_ID_CHARACTERS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +22,8 @@ class Usage:
 
 class Reply:
     def __init__(self, jobs: Sequence[Job], shown_bytes: list[bytes]) -> None:
-        self.name = ""  # what its errors call it
+        self.name = ""  # the id that the client is told
+        self.given_id: str | None = None  # the caller's X-Request-Id
         self.jobs = jobs
         self.requests = [request for job in jobs for request in job.requests]
         self.job_of_choice = [job for job in jobs for _ in job.requests]
@@ -25,6 +31,18 @@ class Reply:
             request.id: ChoiceWriter(index, self.job_of_choice[index], shown_bytes)
             for index, request in enumerate(self.requests)
         }
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.name, self.given_id) if name]
+
+    @property
+    def title(self) -> str:
+        """What errors and the log call it."""
+        return f"{self.name} ({self.given_id[:SHOWN_ID_CHARACTERS]!r})" if self.given_id else self.name
+
+    def requests_arrived_at(self, arrived: float) -> list[Request]:
+        return [replace(request, arrived=arrived) for request in self.requests]
 
     def whole_choices(self, deltas: Iterable[Delta]) -> list[Delta]:
         by_choice: list[list[Delta]] = [[] for _ in self.requests]

@@ -34,14 +34,7 @@ BUDGET_SPELLINGS = (
 )
 EFFORT_SPELLINGS = ("reasoning_effort", "reasoning.effort")
 # Unknown fields are ignored. These would change the reply, so ignoring them would give a wrong one.
-NOT_IMPLEMENTED = (
-    "functions",
-    "reasoning_min_tokens",
-    "reasoning_max_seconds",
-    "reasoning_wrap_up",
-    "response_max_tokens",
-    "suffix",
-)
+NOT_IMPLEMENTED = ("functions", "suffix")
 
 _BUDGET: TypeAdapter[int] = TypeAdapter(Budget)
 _EFFORT: TypeAdapter[str] = TypeAdapter(Effort)

@@ -31,7 +31,7 @@ class Guard:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
         if refusal := self._refusal(scope):
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(scope["path"], refusal)(scope, receive, send)
         received = 0
 
         async def receive_within_limit() -> Message:
@@ -52,7 +52,7 @@ class Guard:
     def _refusal(self, scope: Scope) -> RequestError | None:
         headers = Headers(scope=scope)
         if self._keys and not self._is_authorized(headers):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             return RequestError(message, status=401, code="invalid_api_key")
         if scope["server"][1] == self._metrics_port and scope["path"] != "/metrics":
             return RequestError("This port serves only /metrics.", status=404)
@@ -66,7 +66,10 @@ class Guard:
         return None
 
     def _is_authorized(self, headers: Headers) -> bool:
-        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        return scheme.lower() == b"bearer" and any(
-            secrets.compare_digest(given.strip(), key) for key in self._keys
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = headers.getlist("x-api-key") + [bearer] * (scheme.lower() == "bearer")
+        return any(
+            secrets.compare_digest(given.encode("latin-1").strip(), key)
+            for given in offered
+            for key in self._keys
         )

@@ -9,7 +9,9 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fastdeploy_lite.entrypoints.openai.formats import ReplyFormat, error_body
+from fastdeploy_lite.entrypoints.dialects.blocks import BlockFormat
+from fastdeploy_lite.entrypoints.dialects.error_shapes import error_for
+from fastdeploy_lite.entrypoints.openai.formats import Json, ReplyFormat, error_body
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.output.choice import Delta
 
@@ -19,6 +21,8 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+Format = ReplyFormat | BlockFormat
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -26,18 +30,55 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(_encode(body), status, media_type="application/json")
 
 
-def error_response(error: RequestError) -> Response:
-    return json_response(error_body(error), error.status)
+def error_response(path: str, error: RequestError) -> Response:
+    return json_response(error_for(path, error), error.status)
 
 
 def _event(body: Any) -> bytes:
     return b"data: %b\n\n" % _encode(body)
 
 
+def _named_event(body: Json) -> bytes:
+    return b"event: %b\n%b" % (body["type"].encode(), _event(body))
+
+
+class _Chunks:
+    """A stream of events without names, which ends with [DONE]."""
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self._form = form
+
+    def of(self, delta: Delta) -> bytes:
+        return _event(self._form.chunk(delta))
+
+    def failure(self, error: RequestError) -> bytes:
+        return _event(error_body(error))
+
+    def ending(self) -> bytes:
+        usage = _event(self._form.usage_chunk()) if self._form.request.stream_options.include_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+
+class _NamedEvents:
+    """A stream in which each event is named for its type, and the last delta brings the last of them."""
+
+    def __init__(self, form: BlockFormat) -> None:
+        self._form = form
+
+    def of(self, delta: Delta) -> bytes:
+        return b"".join(map(_named_event, self._form.events(delta)))
+
+    def failure(self, error: RequestError) -> bytes:
+        return _named_event(self._form.error_event(error))
+
+    def ending(self) -> bytes:
+        return b""
+
+
 class GenerationResponse(Response):
     """Starlette notices a disconnect only while it streams; this one does for whole replies too."""
 
-    def __init__(self, form: ReplyFormat, generate: Callable[[], AsyncGenerator[list[Delta], None]]) -> None:
+    def __init__(self, form: Format, generate: Callable[[], AsyncGenerator[list[Delta], None]]) -> None:
         super().__init__()
         self._form = form
         self._generate = generate
@@ -64,13 +105,13 @@ class GenerationResponse(Response):
         async def write(body: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
+        events = _Chunks(self._form) if isinstance(self._form, ReplyFormat) else _NamedEvents(self._form)
         async with aclosing(self._generate()) as batches:
             await anext(batches)  # a refusal is raised here, and gets its status
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             try:
                 async for batch in batches:
-                    await write(b"".join([_event(self._form.chunk(delta)) for delta in batch]))
+                    await write(b"".join(map(events.of, batch)))
             except RequestError as error:
-                return await write(_event(error_body(error)), more=False)
-        usage = _event(self._form.usage_chunk()) if self._form.request.stream_options.include_usage else b""
-        return await write(usage + b"data: [DONE]\n\n", more=False)
+                return await write(events.failure(error), more=False)
+        return await write(events.ending(), more=False)

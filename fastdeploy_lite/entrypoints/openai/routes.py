@@ -12,11 +12,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from fastdeploy_lite.engine.client import EngineClient
+from fastdeploy_lite.entrypoints.dialects.anthropic_format import MessagesFormat
+from fastdeploy_lite.entrypoints.dialects.anthropic_request import MessagesRequest
+from fastdeploy_lite.entrypoints.dialects.responses_format import ResponsesFormat
+from fastdeploy_lite.entrypoints.dialects.responses_request import ResponsesRequest
+from fastdeploy_lite.entrypoints.dialects.translation import STATELESS, DialectRequest
 from fastdeploy_lite.entrypoints.generation import generate
 from fastdeploy_lite.entrypoints.openai import protocol
-from fastdeploy_lite.entrypoints.openai.formats import ChatFormat, CompletionFormat, Json, ReplyFormat
+from fastdeploy_lite.entrypoints.openai.formats import ChatFormat, CompletionFormat, Json
 from fastdeploy_lite.entrypoints.openai.hand_over import HandOver
-from fastdeploy_lite.entrypoints.openai.responses import GenerationResponse, error_response, json_response
+from fastdeploy_lite.entrypoints.openai.responses import (
+    Format,
+    GenerationResponse,
+    error_response,
+    json_response,
+)
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.processor import InputProcessor
 from fastdeploy_lite.input.tokenizer import Tokenizer
@@ -28,7 +38,7 @@ from fastdeploy_lite.output.reply import Reply
 INLINE_BODY_BYTES = 4096
 
 Prepared = TypeVar("Prepared")
-Call = tuple[protocol.GenerationRequest, list[Job], Callable[..., ReplyFormat]]
+Call = tuple[protocol.GenerationRequest, list[Job], Callable[..., Format]]
 
 
 class Routes:
@@ -53,6 +63,11 @@ class Routes:
         app = FastAPI(openapi_url=None)
         app.post("/v1/chat/completions")(self.chat_completions)
         app.post("/v1/completions")(self.completions)
+        app.post("/v1/responses")(self.responses)
+        app.post("/v1/responses/input_tokens")(self.count_responses_tokens)
+        app.add_route("/v1/responses/resp_{rest:path}", _refuse_stored, ["GET", "POST", "DELETE"])
+        app.post("/v1/messages")(self.messages)
+        app.post("/v1/messages/count_tokens")(self.count_messages_tokens)
         app.post("/tokenize")(self.tokenize)
         app.post("/detokenize")(self.detokenize)
         app.get("/v1/models")(self.models)
@@ -69,6 +84,20 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, self._prepare_completion)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._generate(request, partial(self._translate, ResponsesRequest, ResponsesFormat))
+
+    async def messages(self, request: Request) -> Response:
+        return await self._generate(request, partial(self._translate, MessagesRequest, MessagesFormat))
+
+    async def count_responses_tokens(self, request: Request) -> Response:
+        count = await self._prepare(request, partial(self._count, ResponsesRequest))
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def count_messages_tokens(self, request: Request) -> Response:
+        count = await self._prepare(request, partial(self._count, MessagesRequest))
+        return json_response({"input_tokens": count})
 
     async def tokenize(self, request: Request) -> Response:
         tokens = await self._prepare(request, self._tokenize)
@@ -118,6 +147,11 @@ class Routes:
         )
         return chat, [job], ChatFormat
 
+    def _translate(self, kind: type[DialectRequest], form: Callable[..., Format], body: bytes) -> Call:
+        asked = self._parse(kind, body)
+        chat = asked.as_chat()
+        return chat, [self._processor.chat(chat, chat.sampling_params())], partial(form, asked=asked)
+
     def _prepare_completion(self, body: bytes) -> Call:
         call = self._parse(protocol.CompletionRequest, body)
         if len(call.prompt) * call.n > protocol.MAX_REPLIES:
@@ -145,7 +179,12 @@ class Routes:
             return self._tokenizer.encode(call.prompt, add_special_tokens=call.add_special_tokens)
         if not hasattr(call, "messages"):
             raise RequestError("Send either prompt or messages.", "prompt")
-        chat = self._parse(protocol.ChatRequest, body)
+        return self._prompt_of(self._parse(protocol.ChatRequest, body))
+
+    def _count(self, kind: type[DialectRequest], body: bytes) -> int:
+        return len(self._prompt_of(self._parse(kind, body).as_chat()))
+
+    def _prompt_of(self, chat: protocol.ChatRequest) -> list[int]:
         return self._processor.chat_token_ids(chat, chat.sampling_params())
 
     def _detokenize(self, body: bytes) -> str:
@@ -173,6 +212,10 @@ class Routes:
         }
 
 
+async def _refuse_stored(_: Request) -> Response:
+    raise RequestError(STATELESS)
+
+
 async def _report(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = RequestError(
@@ -182,4 +225,4 @@ async def _report(request: Request, error: Exception) -> Response:
         error = RequestError("The client left before its request was complete.")
     elif not isinstance(error, RequestError):
         error = RequestError("The server failed on this request; its log has the details.", status=500)
-    return error_response(error)
+    return error_response(request.url.path, error)

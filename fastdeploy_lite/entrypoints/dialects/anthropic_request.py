@@ -1,0 +1,166 @@
+"""The body of Anthropic's /v1/messages."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from fastdeploy_lite.entrypoints.dialects import translation
+from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
+from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.sampling_params import Budget, Fields
+
+CHAT_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+THINKING_PREFIXES = ("thinking", "reasoning", "enable_thinking")
+
+
+class Text(Fields):
+    type: Literal["text"]
+    text: str
+
+    def part(self) -> Json:
+        return translation.text_part(self.text)
+
+
+class Base64Source(Fields):
+    type: Literal["base64"]
+    media_type: str
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class UrlSource(Fields):
+    type: Literal["url"]
+    url: str
+
+
+class Image(Fields):
+    type: Literal["image"]
+    source: Base64Source | UrlSource = Field(discriminator="type")
+
+    def part(self) -> Json:
+        return translation.image_part(self.source.url)
+
+
+class Thinking(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str = Field(min_length=1)
+    input: Json
+
+
+def _text_or(blocks: Any) -> BeforeValidator:
+    return BeforeValidator(
+        lambda given: [translation.text_part(given)] if isinstance(given, str) else given, str | blocks
+    )
+
+
+_Shown = Annotated[list[Annotated[Text | Image, Field(discriminator="type")]], Field(fail_fast=True)]
+
+
+class ToolResult(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[_Shown, _text_or(_Shown)] = Field([])
+    is_error: bool = False
+
+
+Block = Annotated[Text | Image | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+
+
+class InputMessage(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], Field(fail_fast=True), _text_or(list[Block])]
+
+    def turns(self) -> list[Turn]:
+        return [turn for block in self.content for turn in self._turns(block)]
+
+    def _turns(self, block: Block) -> list[Turn]:
+        match block:
+            case Thinking():
+                return [Turn("assistant", thoughts=[block.thinking])]
+            case ToolUse():
+                return [translation.call_turn(block.id, block.name, block.input)]
+            case ToolResult():
+                notice = [translation.text_part("The call failed.")] if block.is_error else []
+                parts = [each.part() for each in block.content]
+                return translation.result_turns(block.tool_use_id, notice + parts)
+        return [Turn(self.role, [block.part()])]
+
+
+class ClientTool(FunctionTool):
+    type: Literal["custom"] = "custom"
+    input_schema: Json
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "none", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Budget | None = None
+    display: str | None = None
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(DialectRequest):
+    REFUSED: ClassVar[dict[str, str]] = DialectRequest.REFUSED | {
+        "container": translation.STATELESS,
+        "mcp_servers": "This server runs no tools. List them in tools, and run them in the client.",
+    }
+
+    messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
+    system: Annotated[list[Text], Field(fail_fast=True), _text_or(list[Text])] = Field([])
+    stop_sequences: list[str] | None = Field(None, fail_fast=True)
+    thinking: ThinkingConfig | None = None
+    tools: list[ClientTool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older name of output_config.format
+
+    def _chat_fields(self) -> Json:
+        system = [Turn("system", [block.part()]) for block in self.system if block.text]
+        turns = translation.merged(system + [turn for message in self.messages for turn in message.turns()])
+        choice, shape = self.tool_choice, self.output_config.format or self.output_format
+        return {
+            "messages": [turn.message() for turn in turns],
+            "continue_final_message": any(
+                turn.role == "assistant" and not turn.tool_calls for turn in turns[-1:]
+            ),
+            "stop": self.stop_sequences,
+            "thinking": self._thinking(),
+            "enable_thinking": True if self.thinking and self.thinking.type != "disabled" else None,
+            "reasoning_effort": translation.chat_effort(self.output_config.effort),
+            "tools": [tool.chat_tool(tool.input_schema) for tool in self.tools],
+            "tool_choice": CHAT_CHOICES.get(choice.type, {"function": {"name": choice.name}}),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "response_format": shape and translation.schema_format(shape.json_schema),
+        }
+
+    def _thinking(self) -> Json | None:
+        """Off unless a field asks for it: Anthropic's clients otherwise take the first block for text."""
+        if self.thinking:
+            return self.thinking.model_dump()
+        nested = [getattr(self, name, None) for name in ("chat_template_kwargs", "custom_params")]
+        names = self.model_fields_set.union(*(each for each in nested if isinstance(each, dict)))
+        asked = self.output_config.effort or any(name.startswith(THINKING_PREFIXES) for name in names)
+        return None if asked else {"type": "disabled"}

@@ -1,0 +1,37 @@
+"""An error in the shape, and with the field names, of the dialect that the request came in."""
+
+import re
+
+from fastdeploy_lite.entrypoints.openai.formats import ERROR_TYPES, Json, error_body
+from fastdeploy_lite.errors import RequestError
+
+ANTHROPIC_ROOT = "/v1/messages"
+RESPONSES_ROOT = "/v1/responses"
+ANTHROPIC_TYPES = ERROR_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+# What each dialect calls the fields of the chat request that it is translated to.
+ANTHROPIC_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
+RESPONSES_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+
+def _renamed(error: RequestError, names: dict[str, str]) -> RequestError:
+    field = (error.param or "").partition(".")[0]
+    if field not in names:
+        return error
+    # Without the rest of the path, whose indexes are those of the translation.
+    message = re.sub(rf"^{field}[\w.]*", names[field], str(error))
+    return RequestError(message, names[field], status=error.status, code=error.code)
+
+
+def anthropic_error(error: RequestError) -> Json:
+    kind = ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(_renamed(error, ANTHROPIC_NAMES))}}
+
+
+def responses_error(error: RequestError) -> Json:
+    return error_body(_renamed(error, RESPONSES_NAMES))
+
+
+def error_for(path: str, error: RequestError) -> Json:
+    if path.startswith(ANTHROPIC_ROOT):
+        return anthropic_error(error)
+    return responses_error(error) if path.startswith(RESPONSES_ROOT) else error_body(error)

@@ -1,0 +1,116 @@
+"""What is common to turning another dialect's request into a chat request."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pydantic_core import to_json
+
+from fastdeploy_lite.entrypoints.openai import protocol
+from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.sampling_params import Fields
+
+STATELESS = "This server stores nothing between requests. Send the whole conversation each time."
+NO_LOGPROBS = "Log-probabilities are returned only by /v1/chat/completions and /v1/completions."
+
+
+@dataclass(slots=True)
+class Turn:
+    """A chat message, or a piece of one."""
+
+    role: str
+    content: list[Json] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    tool_calls: list[Json] = field(default_factory=list)
+    tool_call_id: str | None = None
+
+    def message(self) -> Json:
+        return {
+            "role": self.role,
+            "content": self.content,
+            "reasoning_content": "\n".join(self.thoughts) or None,
+            "tool_calls": self.tool_calls or None,
+            "tool_call_id": self.tool_call_id,
+        }
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": url}
+
+
+def call_turn(call_id: str, name: str, arguments: Any) -> Turn:
+    return Turn("assistant", tool_calls=[{"id": call_id, "function": {"name": name, "arguments": arguments}}])
+
+
+def result_turns(call_id: str | None, parts: list[Json]) -> list[Turn]:
+    """Only a user's message may have images, so a result's images follow it in one."""
+    result = Turn("tool", [part for part in parts if part["type"] == "text"], tool_call_id=call_id)
+    images = [part for part in parts if part["type"] != "text"]
+    return [result, Turn("user", images)] if images else [result]
+
+
+def merged(pieces: Iterable[Turn]) -> list[Turn]:
+    """Neighbours of one role become one message: many templates drop a second system message."""
+    turns: list[Turn] = []
+    for piece in pieces:
+        if not turns or piece.role != turns[-1].role or piece.role == "tool":
+            turns.append(piece)
+            continue
+        turns[-1].content += piece.content
+        turns[-1].thoughts += piece.thoughts
+        turns[-1].tool_calls += piece.tool_calls
+    return turns
+
+
+def schema_format(schema: Json) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def chat_effort(effort: str | None) -> str | None:
+    return "xhigh" if effort == "max" else effort
+
+
+class FunctionTool(Fields):
+    type: str  # first, so that a hosted tool is refused for its type and not for the fields that it lacks
+    name: str
+    description: str | None = None
+    strict: bool | None = None
+
+    def chat_tool(self, parameters: Json | None) -> Json:
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": parameters,
+            "strict": self.strict,
+        }
+        return {"type": "function", "function": _without_nulls(function)}
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class DialectRequest(protocol.GenerationRequest):
+    """The fields that a subclass declares are translated. All others reach the chat request as they are."""
+
+    # Fields that cannot be honoured, and why.
+    REFUSED: ClassVar[dict[str, str]] = {"logprobs": NO_LOGPROBS, "top_logprobs": NO_LOGPROBS}
+
+    def as_chat(self) -> protocol.ChatRequest:
+        for name, reason in self.REFUSED.items():
+            if getattr(self, name, None):
+                raise RequestError(f"{name} is not supported. {reason}", name)
+        if self.n != 1:
+            raise RequestError("This route gives one reply. Leave n out, or use /v1/chat/completions.", "n")
+        own = type(self).model_fields.keys() - protocol.GenerationRequest.model_fields.keys()
+        shared = {name: value for name, value in self if name in self.model_fields_set and name not in own}
+        return protocol.parse(protocol.ChatRequest, to_json(shared | _without_nulls(self._chat_fields())))
+
+    @abstractmethod
+    def _chat_fields(self) -> Json: ...

@@ -17,6 +17,11 @@ def _too_large() -> RequestError:
     return RequestError(f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.", status=413)
 
 
+def _is_work(scope: Scope) -> bool:
+    """answer_now sheds load, so a full server still takes it."""
+    return scope["method"] == "POST" and not scope["path"].endswith("/answer_now")
+
+
 class Guard:
     def __init__(
         self, app: ASGIApp, api_keys: Sequence[str], max_concurrency: int, metrics_port: int | None
@@ -42,7 +47,7 @@ class Guard:
                 raise _too_large()
             return message
 
-        is_work = scope["method"] == "POST"
+        is_work = _is_work(scope)
         self._in_flight += is_work
         try:
             return await self._app(scope, receive_within_limit, send)
@@ -58,7 +63,7 @@ class Guard:
             return RequestError("This port serves only /metrics.", status=404)
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return _too_large()
-        if scope["method"] == "POST" and self._in_flight >= self._max_concurrency:
+        if _is_work(scope) and self._in_flight >= self._max_concurrency:
             message = (
                 f"{self._max_concurrency} requests are open, which is --max-concurrency. Try again later."
             )

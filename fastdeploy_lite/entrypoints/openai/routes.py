@@ -19,6 +19,7 @@ from fastdeploy_lite.entrypoints.dialects.responses_request import ResponsesRequ
 from fastdeploy_lite.entrypoints.dialects.translation import STATELESS, DialectRequest
 from fastdeploy_lite.entrypoints.generation import generate
 from fastdeploy_lite.entrypoints.openai import protocol
+from fastdeploy_lite.entrypoints.openai.answer_now import add_answer_now_route
 from fastdeploy_lite.entrypoints.openai.formats import ChatFormat, CompletionFormat, Json
 from fastdeploy_lite.entrypoints.openai.hand_over import HandOver
 from fastdeploy_lite.entrypoints.openai.responses import (
@@ -62,6 +63,7 @@ class Routes:
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.post("/v1/chat/completions")(self.chat_completions)
+        add_answer_now_route(app, self._engine)
         app.post("/v1/completions")(self.completions)
         app.post("/v1/responses")(self.responses)
         app.post("/v1/responses/input_tokens")(self.count_responses_tokens)
@@ -129,8 +131,7 @@ class Routes:
         jobs, fields = self._hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
         form = format_for(call, Reply(jobs, self._tokenizer.shown_bytes), self._model_name, self._tokenizer)
         form.fields = fields
-        if given_id := request.headers.get("x-request-id"):
-            form.reply.name += f" ({given_id[:200]})"
+        form.reply.given_id = request.headers.get("x-request-id")
         return GenerationResponse(form, partial(generate, self._engine, self._metrics, form.reply, arrived))
 
     async def _prepare(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:

@@ -1,6 +1,7 @@
 """What the engine is asked and what it answers. Everything here is already validated and in token ids."""
 
 import json
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
@@ -16,6 +17,7 @@ MAX_PHRASE_TOKENS = 128
 MAX_TOP_LOGPROBS = 20
 MAX_CONSTRAINT_CHARACTERS = 2**20
 UNLIMITED = -1
+SMALLEST_PATCH_BYTES = 3 * 14 * 14  # of any image encoder's
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
 
@@ -190,8 +192,21 @@ class EngineLimits(Struct, frozen=True):
     """What is known only once the model is loaded."""
 
     max_model_len: int
-    slowest_step_seconds: float
+    step_tokens: int
+    token_seconds: float  # a step of one token, when the engine was cold
     transfer_port: int
+
+    def slowest_step_seconds(self, tiles: Iterable[Tile] = ()) -> float:
+        """No step can take longer than its tokens, and the patches of its `tiles`, would one at a time."""
+        # A tile is encoded whole, even if the step has only one of its tokens.
+        patches = max(
+            (
+                len(tile.pixels) / SMALLEST_PATCH_BYTES * (self.step_tokens // (tile.end - tile.start) + 2)
+                for tile in tiles
+            ),
+            default=0,
+        )
+        return self.token_seconds * (self.step_tokens + patches)
 
 
 class EngineStats(Struct, array_like=True):

@@ -14,7 +14,7 @@ from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import RequestError, StartupError
 from fastdeploy_lite.inter_communicator import messages
 from fastdeploy_lite.inter_communicator.sockets import new_address, open_pair
-from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput, Vocabulary
+from fastdeploy_lite.request import EngineLimits, EngineStats, Request, Tile, TokenOutput, Vocabulary
 
 LEAST_PATIENCE_SECONDS = 10
 # By default glibc hands each transfer's buffers back to the kernel, and faulting them in halves its speed.
@@ -24,9 +24,10 @@ MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_
 class Inbox(asyncio.Queue[TokenOutput | RequestError | None]):
     """What the engine says about one API call. None means that it is accepted."""
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], tiles: list[Tile]) -> None:
         super().__init__()
         self.names = names
+        self.tiles = tiles
 
 
 class EngineClient:
@@ -41,11 +42,12 @@ class EngineClient:
         )
         self._inboxes: dict[int, Inbox] = {}
         self._heard_at = time.monotonic()
-        self._patience: float = LEAST_PATIENCE_SECONDS
 
     @property
     def healthy(self) -> bool:
-        return self._process.returncode is None and time.monotonic() - self._heard_at < self._patience
+        tiles = (tile for inbox in set(self._inboxes.values()) for tile in inbox.tiles)
+        patience = max(LEAST_PATIENCE_SECONDS, 2 * self._limits.slowest_step_seconds(tiles))
+        return self._process.returncode is None and time.monotonic() - self._heard_at < patience
 
     async def start(self, config: Config, folder: Path, vocabulary: Vocabulary, host: str) -> EngineLimits:
         self.role = config.splitwise_role
@@ -60,7 +62,7 @@ class EngineClient:
             raise StartupError(message.reason)
         assert isinstance(message, messages.Ready)
         self._heard_at = time.monotonic()
-        self._patience = max(self._patience, 2 * message.limits.slowest_step_seconds)
+        self._limits = message.limits
         return message.limits
 
     async def run(self, on_stats: Callable[[EngineStats], None]) -> str:
@@ -78,7 +80,7 @@ class EngineClient:
         """`answer_now` finds them by `names`. The caller must `release` every request, finished or not."""
         if self._process.returncode is not None:
             raise self._death()
-        inbox = Inbox(names)
+        inbox = Inbox(names, requests[0].tiles)
         self._inboxes.update((request.id, inbox) for request in requests)
         self._send(messages.Add.of(requests))
         return inbox

@@ -29,10 +29,10 @@ class Engine:
         self._lessor = Lessor(runner, config, host) if config.splitwise_role == "prefill" else None
         self._puller = Puller(runner) if config.splitwise_role == "decode" else None
         self.reset()
-        # No step can take longer than its tokens would one at a time.
         self.limits = EngineLimits(
             runner.max_model_len,
-            self._warm_up() * config.max_num_batched_tokens,
+            config.max_num_batched_tokens,
+            self._warm_up(),
             0 if self._lessor is None else self._lessor.port,
         )
         logger.info(

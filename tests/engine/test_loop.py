@@ -1,11 +1,10 @@
 import pytest
-import zmq
 
-from fastdeploy_lite.engine.loop import EngineLoop
 from fastdeploy_lite.inter_communicator import messages
 from fastdeploy_lite.request import Request, Sampling
 from tests.gpu.c_device import CDevice
 from tests.gpu.random_model import TINY, run_to_the_end, start_engine, write_random_model
+from tests.support.engine_loop import take_turns
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -24,16 +23,8 @@ def test_messages_between_forward_and_sample_change_no_reply(tmp_path, overlap):
         12: messages.Abort([]),
     }
     replies = [[], [], []]
-    with zmq.Context() as context, context.socket(zmq.PAIR) as ours, context.socket(zmq.PAIR) as theirs:
-        ours.bind("inproc://loop")
-        theirs.connect("inproc://loop")
-        loop = EngineLoop(engine, theirs, overlap=overlap)
-        for turn in range(13):
-            if turn in sent:
-                ours.send(messages.encode(sent[turn]))
-            loop.turn()
-            while ours.poll(0):
-                for output in getattr(messages.from_engine.decode(ours.recv()), "outputs", []):
-                    replies[output.request_id].append(output.token)
+    for outputs in take_turns(engine, sent, 13, overlap=overlap):
+        for output in outputs:
+            replies[output.request_id].append(output.token)
     assert replies == [expected[0][: 2 + overlap], *expected[1:]]
     assert engine.resource_manager.stats().cache_usage == 0

@@ -199,6 +199,7 @@ def test_a_model_that_does_not_fit_is_one_line(plain_model, tmp_path):
         (["--max-model-len", 100, "--num-gpu-blocks-override", 2], "holds 32 tokens"),
         (["--num-gpu-blocks-override", 10**9], "Lower --num-gpu-blocks-override"),
         (["--reasoning-parser", "qwen3"], "needs </think>"),
+        (["--reasoning-wrap-up", "1" * 200], "reasoning_wrap_up has 200 tokens"),
         (["--chat-template", "{{ messages.__class__.__mro__ }}"], "unsafe"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from fastdeploy_lite import LLM, SamplingParams
-from tests.support.models import NEVER_CLOSE, copy_model, edit_json
+from tests.support.models import CLOSE, NEVER_CLOSE, copy_model, edit_json
 from tests.support.server import user
 
 
@@ -47,6 +47,21 @@ def test_thinking_can_be_turned_off(llm):
         user("Hi"), SamplingParams(max_tokens=8), chat_template_kwargs={"enable_thinking": False}
     )
     assert result.outputs.reasoning_content is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"reasoning_min_tokens": 2}, ("WaitWait", "model")),
+        ({"reasoning_min_tokens": 2, "reasoning_max_seconds": 600}, ("WaitWait", "model")),
+        ({"reasoning_max_seconds": 0, "reasoning_wrap_up": "So."}, ("So.", "deadline")),
+    ],
+)
+def test_thinking_is_controlled_as_it_is_online(llm, fields, expected):
+    params = SamplingParams(logit_bias={CLOSE: 100}, response_max_tokens=1, **fields)
+    output = llm.chat(user("Hi"), params)[0].outputs
+    assert (output.reasoning_content, output.reasoning_end_reason) == expected
+    assert output.token_ids[-2] == CLOSE and output.text
 
 
 def test_mistakes_are_named(llm):

@@ -217,6 +217,12 @@ def test_the_server_s_defaults_yield_to_the_request(thinking_model):
 def test_a_plain_model_ignores_the_thinking_fields(plain_model):
     with Server(plain_model) as server:
         assert "cannot reason" in server.log
-        reply = server.chat(reasoning_max_tokens=2, enable_thinking=True)
+        reply = server.chat(
+            reasoning_max_tokens=2,
+            enable_thinking=True,
+            reasoning_min_tokens=2,
+            reasoning_wrap_up="So.",
+            reasoning_max_seconds=0,
+        )
         assert reply.choices == server.chat().choices
         assert reply.choices[0].message.content and reply.choices[0].message.reasoning_content is None

@@ -4,14 +4,27 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.model_executor.ops.device import Records
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
 from fastdeploy_lite.model_executor.self_check import make_picks
 from fastdeploy_lite.reasoning.budget import thinking_budget
-from fastdeploy_lite.request import Finish, Label, Markers, Phase, Request, Sampling, ThinkingEnd, Vocabulary
+from fastdeploy_lite.request import (
+    Finish,
+    Label,
+    Markers,
+    Phase,
+    Request,
+    Sampling,
+    ThinkingEnd,
+    ThinkingRules,
+    Vocabulary,
+)
 from fastdeploy_lite.sampling_params import SamplingParams
+from fastdeploy_lite.sequence import Interruption
+from tests.support.thinking_rules import expected_reply
 
 TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"\xf0\x9f", b"\x98", b"\x80"]
 EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, LEAD, MIDDLE, TAIL = range(len(TEXTS))
@@ -151,3 +164,89 @@ def test_the_op_itself_forces_the_closer_and_stops_accepting_drafts_there(device
     ]
     assert outcomes[2] == (CLOSE, Label.MARKER, Finish.UNFINISHED, ThinkingEnd.BUDGET)
     assert outcomes[6][2] == Finish.LENGTH
+
+
+def follow_the_rules(device, rng, asked, markers, rankings, interruption=None):
+    """Checks each token against the independent model, through random drafts and preemptions."""
+    vocabulary = Vocabulary(TEXTS, (EOS, OTHER_EOS), markers)
+    expected, finish = expected_reply(asked, vocabulary, rankings, interruption)
+    whole = PROMPT + [each.token for each in expected]
+    sampler = Sampler(device, vocabulary, slots=1, max_length=len(whole) + 1, max_picks=8)
+    logits = np.full((len(rankings), len(TEXTS)), -99, np.float32)
+    np.put_along_axis(logits, np.array(rankings), -np.arange(len(rankings[0]), dtype=np.float32), axis=1)
+    outcomes = []
+    while len(outcomes) < len(expected):
+        done, length = len(outcomes), len(PROMPT) + len(outcomes)
+        # The host learns of an interruption between steps, so no step runs past one.
+        due = interruption and length >= interruption.length
+        last = min(interruption.length, len(whole)) if interruption and not due else len(whole)
+        drafts = []
+        if readmitted := not outcomes or rng.random() < 0.5:
+            drafts = whole[length : min(length + rng.integers(8), last - 1)]
+            drafts = [token if rng.random() < 0.9 else int(rng.integers(len(TEXTS))) for token in drafts]
+            sampler.admit(0, asked, whole[:length] + drafts)
+        if due and (readmitted or length == interruption.length):
+            sampler.interrupt(0, interruption)
+        count = len(drafts) + 1
+        picks = make_picks(device, [(row, 0, length + row) for row in range(count)])
+        sampler.sample(picks, Records.of(device, logits[done : done + count]).buffer)
+        sampled = [outcome[0] for outcome in sampler.outcomes(count)]
+        sampler.post_process(picks)
+        accepted = [outcome for outcome in sampler.outcomes(count) if outcome[1] != Label.REJECTED]
+        assert len(accepted) == 1 + np.cumprod(np.equal(drafts, whole[length : length + len(drafts)])).sum()
+        for (token, label, _, end), sample, wanted in zip(accepted, sampled, expected[done:], strict=False):
+            assert (token, label, end) == (wanted.token, wanted.label, wanted.end)
+            assert sample == token or not wanted.forced
+        outcomes += accepted
+    assert [outcome[2] for outcome in outcomes] == [Finish.UNFINISHED] * (len(expected) - 1) + [finish]
+    return next(filter(None, (each.end for each in expected)), None)
+
+
+def test_random_requests_follow_an_independent_model_of_the_rules(device):
+    rng, ends = np.random.default_rng(0), set()
+
+    def phrase(least):
+        return tuple(rng.choice([SPACE, A, B, RESPONSE], rng.integers(least, 4)).tolist())
+
+    for _ in range(250):
+        budget, wrap_up, max_tokens = int(rng.integers(-1, 14)), phrase(0), int(rng.integers(1, 28))
+        rules = ThinkingRules(
+            min_tokens=int(rng.choice([0, rng.integers(12)])),
+            wait=phrase(1),
+            wrap_up=wrap_up if budget < 0 or 2 * len(wrap_up) <= budget else (),
+        )
+        asked = replace(
+            request(max_tokens, Phase(rng.choice([0, 1, 1, 2])), budget),
+            thinking_rules=rules,
+            max_answer_tokens=int(rng.integers(1, 8)) if rng.random() < 0.5 else None,
+        )
+        reason = rng.choice([ThinkingEnd.NOT_HERE, ThinkingEnd.DEADLINE, ThinkingEnd.CLIENT])
+        interruption = Interruption(reason, len(PROMPT) + rng.integers(10)) if reason else None
+        rankings = [rng.permutation(LEAD).tolist() for _ in range(max_tokens)]
+        ends.add(follow_the_rules(device, rng, asked, [SHORT, LONG][rng.integers(2)], rankings, interruption))
+    assert ends == {None, ThinkingEnd.MODEL, ThinkingEnd.BUDGET, ThinkingEnd.DEADLINE, ThinkingEnd.CLIENT}
+
+
+@pytest.mark.parametrize(
+    ("lead", "span", "slips", "guard", "end"),
+    [
+        (0, 1, [], True, ThinkingEnd.LOOP),
+        (0, 64, [], True, ThinkingEnd.LOOP),
+        (1, 64, [], True, ThinkingEnd.LOOP),
+        (201, 7, [], True, ThinkingEnd.LOOP),
+        (255, 63, [], True, ThinkingEnd.LOOP),
+        (0, 2, [255], True, ThinkingEnd.LOOP),
+        (30, 12, [100, 280], True, ThinkingEnd.LOOP),
+        (0, 65, [], True, ThinkingEnd.BUDGET),
+        (0, 3, [250, 500], True, ThinkingEnd.BUDGET),
+        (0, 1, [], False, ThinkingEnd.BUDGET),
+    ],
+)
+def test_the_loop_guard_fires_at_the_very_token_that_completes_a_loop(device, lead, span, slips, guard, end):
+    rng, words = np.random.default_rng(span), [SPACE, A, B]
+    thoughts = np.concatenate([rng.choice(words, lead), np.resize(rng.choice(words, span), 560 - lead)])
+    thoughts[slips] = RESPONSE
+    rules = ThinkingRules(min_tokens=999, wait=(RESPONSE,), wrap_up=(B, A), loop_guard=guard)
+    asked = replace(request(560, budget=550), thinking_rules=rules, max_answer_tokens=1)
+    rankings = [[token, B if token == A else A] for token in thoughts.tolist()]
+    assert follow_the_rules(device, rng, asked, SHORT, rankings) == end

@@ -12,6 +12,7 @@ import openai
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.answer_now import ENDLESS_THOUGHT, answer_now
 from tests.support.cluster import assert_no_block_is_held, node, router_for
 from tests.support.models import CALL, CLOSE, EOS, NEVER_CLOSE, OPEN, copy_model
 from tests.support.server import joined, user, wait_until
@@ -75,6 +76,8 @@ def lease(prefill, messages):
         {"enable_thinking": False, "logit_bias": {EOS: 100}, "ignore_eos": True},
         {"chat_template_kwargs": {"model_opens": True}, "logit_bias": {OPEN: 100}},
         {"logit_bias": {CLOSE: 100}},
+        {"reasoning_min_tokens": 5, "reasoning_wait": "But wait", "logit_bias": {CLOSE: 100}},
+        {"reasoning_wrap_up": " So.", "response_max_tokens": 2, "logit_bias": NEVER_CLOSE},
     ],
     ids=lambda fields: json.dumps(fields)[:70],
 )
@@ -156,6 +159,26 @@ def test_a_lease_that_is_never_pulled_expires_and_one_pulled_twice_is_harmless(s
     for replayed in (other, user(story())):
         assert decode.chat(replayed, kv_transfer_params=fresh).choices == server.chat(replayed).choices
     assert_no_block_is_held(prefill, decode)
+
+
+def test_answer_now_passes_the_prefill_node_and_reaches_the_decode_node(prefill, router):
+    stream = router.chat(story(), stream=True, **ENDLESS_THOUGHT)
+    reply_id = next(stream).id
+    assert answer_now(prefill, reply_id).json() == {"id": reply_id, "running": False}
+    assert answer_now(router, reply_id).json() == {"id": reply_id, "running": True}
+    assert "client" in [getattr(chunk.choices[0], "reasoning_end_reason", None) for chunk in stream]
+    assert answer_now(router, reply_id).status_code == 404
+
+
+def test_a_deadline_counts_the_time_since_the_prefill_node_got_the_call(prefill, decode):
+    def end_reason(shift_ms):
+        messages = user(story())
+        params = lease(prefill, messages)
+        params["arrived_ms"] += shift_ms
+        fields = {"reasoning_max_seconds": 600, "logit_bias": NEVER_CLOSE, "max_tokens": 6}
+        return decode.chat(messages, kv_transfer_params=params, **fields).choices[0].reasoning_end_reason
+
+    assert [end_reason(shift) for shift in (0, -600_000, 10**400)] == ["budget", "deadline", "budget"]
 
 
 def test_another_prompt_s_ticket_or_a_made_up_one_gives_no_blocks(server, prefill, decode):

@@ -1,6 +1,83 @@
 """The rules of docs/thinking.md, written for clarity and with none of the op's state."""
 
+from typing import NamedTuple
+
+from fastdeploy_lite.request import UNLIMITED, Finish, Label, Phase, ThinkingEnd
+
+
+class Written(NamedTuple):
+    token: int
+    label: Label
+    forced: bool = False  # known before the model is asked
+    end: ThinkingEnd = ThinkingEnd.NOT_HERE
+
 
 def ends_in_a_loop(thoughts):
     window = thoughts[-256:]
     return len(window) == 256 and any(window[span:] == window[:-span] for span in range(1, 65))
+
+
+def expected_reply(request, vocabulary, rankings, interruption=None):
+    """What is written and how it finishes, for a model that ranks the tokens thus at each position."""
+    rules, markers, eos, reply = request.thinking_rules, vocabulary.markers, set(vocabulary.eos_ids), []
+    opener, closer, budget = markers.think_start_id, markers.think_end_id, request.thinking_budget
+
+    def wish(*banned):
+        return next(token for token in rankings[len(reply)] if token not in banned)
+
+    def tokens(label):
+        return [each.token for each in reply if each.label == label]
+
+    def why_it_must_end():
+        thoughts = tokens(Label.THINKING)
+        if budget != UNLIMITED and len(thoughts) + len(rules.wrap_up) >= budget:
+            return ThinkingEnd.BUDGET
+        if rules.loop_guard and ends_in_a_loop(thoughts):
+            return ThinkingEnd.LOOP
+        if interruption and len(request.prompt) + len(reply) >= interruption.length:
+            return interruption.reason
+        return None
+
+    def think():
+        rest_of_wait = []
+        while not (end := why_it_must_end()):
+            token, too_soon = wish(opener), len(tokens(Label.THINKING)) < rules.min_tokens
+            if rest_of_wait:
+                yield Written(rest_of_wait.pop(0), Label.THINKING, True)
+            elif too_soon and token in (closer, *eos, rules.wait[0]):
+                first, *rest_of_wait = rules.wait
+                yield Written(first, Label.THINKING)
+            elif token in (closer, *eos):
+                yield Written(closer, Label.MARKER, end=ThinkingEnd.MODEL)
+                rest = markers.closer[markers.closer.index(closer) + 1 :]
+                yield from (Written(token, Label.MARKER, True) for token in rest)
+                return
+            else:
+                yield Written(token, Label.THINKING)
+        yield from (Written(token, Label.THINKING, True) for token in rules.wrap_up)
+        yield Written(markers.closer[0], Label.MARKER, True, end)
+        yield from (Written(token, Label.MARKER, True) for token in markers.closer[1:])
+
+    def write():
+        thinks = request.phase == Phase.THINKING
+        may_open = request.phase == Phase.UNDECIDED and not why_it_must_end()
+        if may_open and (rules.min_tokens or wish(closer) == opener):
+            thinks = True
+            yield Written(opener, Label.MARKER, rules.min_tokens > 0)
+        if thinks:
+            yield from think()
+        blank = [token for token, text in enumerate(vocabulary.token_bytes) if not text.strip()]
+        while True:
+            answer = tokens(Label.ANSWER)
+            is_last = len(reply) + 1 == request.max_tokens or len(answer) + 1 == request.max_answer_tokens
+            owed = thinks and all(token in blank for token in answer)
+            token = wish(opener, closer, *(() if not owed else blank if is_last else eos))
+            yield Written(token, Label.MARKER if token in eos else Label.ANSWER)
+
+    writing = write()
+    while True:
+        reply.append(next(writing))
+        if reply[-1].token in eos:
+            return reply, Finish.STOP
+        if len(reply) == request.max_tokens or len(tokens(Label.ANSWER)) == request.max_answer_tokens:
+            return reply, Finish.LENGTH

@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import from_json
 
 from fastdeploy_lite.sampling_params import Fields
@@ -52,14 +53,15 @@ class PastCall(NamedTool):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
-    images: list[tuple[int, str]] = Field(default_factory=list, exclude=True)  # each URL's place in `content`
+    # Each URL, after its place in `content`.
+    images: SkipJsonSchema[list[tuple[int, str]]] = Field(default_factory=list, exclude=True)
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         return _read_parts(content)[0] if isinstance(content, list) else content
@@ -104,10 +106,11 @@ class Conversation(Fields):
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
-    @field_validator("tools")
+    @field_validator("tools", mode="wrap", json_schema_input_type=list[Tool])
     @classmethod
-    def _check_tools(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _check_tools(cls, given: Any, check: ValidatorFunctionWrapHandler) -> Any:
         """They stay as they were sent, because templates print them."""
+        tools = check(given)
         names = [tool.function.name for tool in _TOOLS.validate_python(tools)]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")

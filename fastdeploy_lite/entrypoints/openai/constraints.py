@@ -3,10 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from fastdeploy_lite.errors import RequestError
 
 GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "json_object", "regex", "choice", "grammar")}
 GUIDED_FIELDS["structural_tag"] = "structural_tag"
+
+
+class ConstraintFields(BaseModel):
+    """For the OpenAPI document. `guided_fields` reads these from a request's extra fields."""
+
+    response_format: dict[str, Any] | None = Field(None, examples=[{"type": "json_object"}])
+    structured_outputs: dict[str, Any] | None = Field(None, examples=[{"regex": "a+"}])
+    structural_tag: dict[str, Any] | str | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_json_object: bool = False
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
 
 def guided_fields(given: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_lite.entrypoints.openai.responses import error_response
+from fastdeploy_lite.entrypoints.playground.page import PLAYGROUND_PATH
 from fastdeploy_lite.errors import RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -56,7 +57,9 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> RequestError | None:
         headers = Headers(scope=scope)
-        if self._keys and not self._is_authorized(headers):
+        # The playground holds no data, and is where a person enters the key.
+        is_public = (scope["method"], scope["path"]) == ("GET", PLAYGROUND_PATH)
+        if self._keys and not is_public and not self._is_authorized(headers):
             message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             return RequestError(message, status=401, code="invalid_api_key")
         if scope["server"][1] == self._metrics_port and scope["path"] != "/metrics":

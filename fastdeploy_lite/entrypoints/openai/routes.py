@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -22,12 +23,14 @@ from fastdeploy_lite.entrypoints.openai import protocol
 from fastdeploy_lite.entrypoints.openai.answer_now import add_answer_now_route
 from fastdeploy_lite.entrypoints.openai.formats import ChatFormat, CompletionFormat, Json
 from fastdeploy_lite.entrypoints.openai.hand_over import HandOver
+from fastdeploy_lite.entrypoints.openai.openapi import openapi_document
 from fastdeploy_lite.entrypoints.openai.responses import (
     Format,
     GenerationResponse,
     error_response,
     json_response,
 )
+from fastdeploy_lite.entrypoints.playground.page import PLAYGROUND_PATH, playground
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.processor import InputProcessor
 from fastdeploy_lite.input.tokenizer import Tokenizer
@@ -74,9 +77,13 @@ class Routes:
         app.post("/detokenize")(self.detokenize)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
-        app.get("/health")(self.health)
-        app.api_route("/ping", methods=["GET", "POST"])(self.health)
-        app.get("/metrics")(self.metrics)
+        for route in (app.get, app.post):
+            route("/ping", response_class=Response)(self.health)
+        app.get("/health", response_class=Response)(self.health)
+        app.get("/metrics", response_class=PlainTextResponse)(self.metrics)
+        app.get(PLAYGROUND_PATH, include_in_schema=False)(playground)
+        document = cache(partial(openapi_document, app))
+        app.add_route("/openapi.json", lambda _: json_response(document()))
         for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _report)
         return app

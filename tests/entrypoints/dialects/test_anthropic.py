@@ -130,8 +130,11 @@ def test_a_call_and_its_result_make_the_prompt_that_chat_completions_does(server
 
 @pytest.mark.parametrize(
     ("choice", "bias", "kind"),
-    [({"type": "any"}, GREEDY, "tool_use"), ({"type": "tool", "name": "weather"}, GREEDY, "tool_use")]
-    + [({"type": "none"}, EAGER, "text")],
+    [
+        ({"type": "any"}, GREEDY, "tool_use"),
+        ({"type": "tool", "name": "weather"}, GREEDY, "tool_use"),
+        ({"type": "none"}, EAGER, "text"),
+    ],
 )
 def test_tool_choice_is_followed(messages, choice, bias, kind):
     reply = messages.create(**ASK, tools=TOOLS, tool_choice=choice, extra_body=bias)

@@ -1,6 +1,8 @@
 // Every op, with its arguments in call order. Activations are fp32; weights and the cache are bf16.
 #pragma once
 
+#include <math.h>
+
 #include <variant>
 
 #include "arguments.h"
@@ -148,6 +150,16 @@ struct Rotation : Arguments {
   Table<const float> frequencies = table<const float>("frequencies", 1);
   float magnitude = real("magnitude");
   Table<float> rotation = table<float>("rotation", rows.count, 2 * frequencies.width);
+  // With these two, each frequency follows one axis of the row's place: 0 for time, 1 for y, 2 for x.
+  Table<const Place> places =
+      exhausted() ? Table<const Place>{} : table<const Place>("places", rows.count, 1);
+  const int32_t* axes = places.data ? table<const int32_t>("axes", frequencies.width, 1).data : nullptr;
+
+  FD_INLINE float angle(int row, int pair) const {
+    if (!axes) return rows[row].position * frequencies.data[pair];
+    const Place& place = places[row];
+    return (axes[pair] == 1 ? place.y : axes[pair] == 2 ? place.x : place.time) * frequencies.data[pair];
+  }
 };
 
 struct PagedAttention : Arguments {
@@ -205,9 +217,13 @@ struct LayerNorm : Arguments {
   Table<float> out = table<float>("out", count, input.width);
 };
 
-// The tanh form of GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
-constexpr float kGeluLinear = 1.59576912f;
-constexpr float kGeluCubic = kGeluLinear * 0.044715f;
+enum class Gelu { kNone, kTanh, kQuick, kErf };
+
+// The two approximations are x * sigmoid(linear * x + cubic * x^3).
+FD_INLINE float gelu_linear(Gelu form) { return form == Gelu::kQuick ? 1.702f : 1.59576912f; }
+FD_INLINE float gelu_cubic(Gelu form) { return form == Gelu::kQuick ? 0 : 1.59576912f * 0.044715f; }
+
+FD_INLINE float erf_gelu(float x) { return 0.5f * x * (1 + erff(0.70710678f * x)); }
 
 // values += bias, and then GELU if asked for
 struct AddBias : Arguments {
@@ -215,7 +231,7 @@ struct AddBias : Arguments {
   int count = integer("count", 1);
   Table<float> values = table<float>("values", count);
   Table<const float> bias = table<const float>("bias", 1, values.width);
-  bool gelu = integer("gelu");
+  Gelu gelu = Gelu(integer("gelu", 0, 1, int(Gelu::kErf)));
 };
 
 // hidden += (silu(gate) * up) x down, where gate and up are products of RMSNorm(hidden)
@@ -229,6 +245,13 @@ struct AddGatedMlp : Arguments {
   float epsilon = real("epsilon");
 };
 
+// Experts of one size, and the router that chooses among them. Shared experts follow the routed ones.
+struct ExpertBank {
+  Table<const float> gates, bias;
+  Weight down, gate_up;
+  int first, experts;  // among the experts of all banks
+};
+
 // hidden += the weighted sum of the gated MLPs that the router chooses for each row
 struct AddExperts : Arguments {
   static constexpr auto kName = "add_experts";
@@ -236,14 +259,26 @@ struct AddExperts : Arguments {
   Table<float> hidden = table<float>("hidden", count);
   Table<const float> norm = table<const float>("norm", 1, hidden.width);
   float epsilon = real("epsilon");
-  Table<const float> gates = table<const float>("gates", kAny, hidden.width);
-  Table<const float> bias = table<const float>("bias", 1, gates.count);
-  int chosen = integer("chosen", 1, 1, gates.count);
-  int shared = integer("shared", 0, 1, kMaxExperts - gates.count);
+  int chosen = integer("chosen", 1);
+  int shared = integer("shared", 0, 1, kMaxExperts);
   bool normalize = integer("normalize");
-  int experts = gates.count + shared, taken = chosen + shared;
-  Weight down = weight("down", experts* stacked_outputs(hidden.width));
-  Weight gate_up = weight("gate_up", experts* gated_outputs(down.inputs), hidden.width);
+  ExpertBank text = bank(0, shared);
+  // With these two, the rows of images choose from their own bank. They still take the shared experts.
+  Table<const Place> places = exhausted() ? Table<const Place>{} : table<const Place>("places", count, 1);
+  ExpertBank vision = places.data ? bank(text.experts, 0) : ExpertBank{};
+  int experts = text.experts + vision.experts, taken = chosen + shared;
+
+  FD_INLINE ExpertBank bank_of(int row) const { return places.data && places[row].vision ? vision : text; }
+
+  ExpertBank bank(int first, int unrouted) {
+    const auto gates = table<const float>("gates", kAny, hidden.width);
+    const auto bias = table<const float>("bias", 1, gates.count);
+    const int size = gates.count + unrouted;
+    require(chosen <= gates.count && size <= kMaxExperts, "gates", "has the wrong number of rows");
+    const Weight down = weight("down", size * stacked_outputs(hidden.width));
+    return {gates, bias, down, weight("gate_up", size * gated_outputs(down.inputs), hidden.width),
+            first, size};
+  }
 };
 
 // RMSNorm and the output head, for the picked rows alone.

@@ -14,8 +14,8 @@ struct Choice {
 
 // Turns one row's router logits into its op.taken choices: the best by probability plus bias, weighted by
 // probability alone, and then the shared experts. It overwrites the logits.
-FD_INLINE void choose_experts(const AddExperts& op, float* logits, Choice* choices) {
-  const int experts = op.gates.count;
+FD_INLINE void choose_experts(const AddExperts& op, const ExpertBank& bank, float* logits, Choice* choices) {
+  const int experts = bank.gates.count;
   float peak = logits[0], total = 0, taken = 0;
   for (int e = 1; e < experts; ++e) peak = fmaxf(peak, logits[e]);
   for (int e = 0; e < experts; ++e) total += logits[e] = expf(logits[e] - peak);
@@ -23,16 +23,17 @@ FD_INLINE void choose_experts(const AddExperts& op, float* logits, Choice* choic
     int best = -1;
     float best_score = 0;
     for (int e = 0; e < experts; ++e) {
-      const float score = logits[e] / total + op.bias.data[e];
+      const float score = logits[e] / total + bank.bias.data[e];
       if (!(logits[e] < 0) && (best < 0 || score > best_score)) best = e, best_score = score;
     }
-    choices[place] = {best, logits[best] / total};
+    choices[place] = {bank.first + best, logits[best] / total};
     taken += choices[place].weight;
     logits[best] = -1;
   }
   for (int place = 0; op.normalize && place < op.chosen; ++place)
     choices[place].weight /= fmaxf(taken, 1e-12f);
-  for (int extra = 0; extra < op.shared; ++extra) choices[op.chosen + extra] = {experts + extra, 1};
+  for (int extra = 0; extra < op.shared; ++extra)
+    choices[op.chosen + extra] = {op.text.gates.count + extra, 1};
 }
 
 }  // namespace fd

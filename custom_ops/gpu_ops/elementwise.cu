@@ -18,11 +18,16 @@ static __global__ void layer_norm(LayerNorm op) {
 
 void run(const LayerNorm& op, cudaStream_t stream) { launch(layer_norm, op.count, 256, stream, op); }
 
+static __device__ float gelu(Gelu form, float x) {
+  if (form == Gelu::kNone) return x;
+  if (form == Gelu::kErf) return erf_gelu(x);
+  return x / (1 + __expf(-x * (gelu_linear(form) + gelu_cubic(form) * x * x)));
+}
+
 static __global__ void add_bias(AddBias op) {
   float* values = op.values.row(blockIdx.x);
   for (int i = threadIdx.x; i < op.values.width; i += blockDim.x) {
-    const float x = values[i] + op.bias.data[i];
-    values[i] = op.gelu ? x / (1 + __expf(-x * (kGeluLinear + kGeluCubic * x * x))) : x;
+    values[i] = gelu(op.gelu, values[i] + op.bias.data[i]);
   }
 }
 

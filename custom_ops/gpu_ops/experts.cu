@@ -18,19 +18,20 @@ __global__ void route(AddExperts op, Routes routes) {
   __shared__ float logits[kMaxExperts];
   const int row = blockIdx.x, width = op.hidden.width;
   const float* hidden = op.hidden.row(row);
+  const ExpertBank bank = op.bank_of(row);
   float squares = 0;
   for (int i = threadIdx.x; i < width; i += blockDim.x) squares += hidden[i] * hidden[i];
   const float scale = rsqrtf(reduce_block(squares, Sum()) / width + op.epsilon);
-  for (int e = threadIdx.x / kWarp; e < op.gates.count; e += blockDim.x / kWarp) {
+  for (int e = threadIdx.x / kWarp; e < bank.gates.count; e += blockDim.x / kWarp) {
     float sum = 0;
     for (int i = threadIdx.x % kWarp; i < width; i += kWarp)
-      sum += hidden[i] * op.norm.data[i] * op.gates.row(e)[i];
+      sum += hidden[i] * op.norm.data[i] * bank.gates.row(e)[i];
     sum = reduce_lanes<kWarp>(sum, Sum());
     if (threadIdx.x % kWarp == 0) logits[e] = sum * scale;
   }
   __syncthreads();
   if (threadIdx.x > 0) return;
-  choose_experts(op, logits, routes.choices + row * op.taken);
+  choose_experts(op, bank, logits, routes.choices + row * op.taken);
   for (int seat = row * op.taken; seat < (row + 1) * op.taken; ++seat) {
     const int expert = routes.choices[seat].expert,
               at = expert * op.count + atomicAdd(routes.counts + expert, 1);
@@ -65,24 +66,35 @@ __global__ void combine(AddExperts op, Routes routes, const float* results) {
   op.hidden.row(row)[i] += sum;
 }
 
+// Writes the result of each seat that the bank's experts were given.
+void run_bank(const AddExperts& op, const ExpertBank& bank, Routes routes, float* results,
+              cudaStream_t stream) {
+  static Scratch<float> scratch;
+  const int width = op.hidden.width, inner = bank.down.inputs;
+  float* gated = scratch.get(size_t(op.count) * op.taken * inner);
+  routes.counts += bank.first, routes.rows += bank.first * op.count, routes.seats += bank.first * op.count;
+  launch(multiply_by_experts, dim3(ceil_div(inner, 8), bank.experts), kFewThreads, stream,
+         Inputs{op.hidden.data, op.count, width, op.norm.data, op.epsilon}, Matrix(bank.gate_up), routes,
+         gated, inner, true);
+  launch(multiply_by_experts, dim3(ceil_div(width, 16), bank.experts), kFewThreads, stream,
+         Inputs{gated, op.count, inner}, Matrix(bank.down), routes, results, width, false);
+}
+
 }  // namespace
 
 void run(const AddExperts& op, cudaStream_t stream) {
   static Scratch<Choice> choices;
   static Scratch<int> counts;
   static Scratch<Pick> rows, seats;
-  static Scratch<float> gated_scratch, result_scratch;
-  const int width = op.hidden.width, inner = op.down.inputs;
+  static Scratch<float> result_scratch;
+  const int width = op.hidden.width;
   const size_t all_seats = size_t(op.count) * op.taken, listed = size_t(op.count) * op.experts;
   const Routes routes{choices.get(all_seats), counts.get(op.experts), rows.get(listed), seats.get(listed)};
-  float *gated = gated_scratch.get(all_seats * inner), *results = result_scratch.get(all_seats * width);
+  float* results = result_scratch.get(all_seats * width);
   check(cudaMemsetAsync(routes.counts, 0, op.experts * sizeof(int), stream));
   launch(route, op.count, 256, stream, op, routes);
-  launch(multiply_by_experts, dim3(ceil_div(inner, 8), op.experts), kFewThreads, stream,
-         Inputs{op.hidden.data, op.count, width, op.norm.data, op.epsilon}, Matrix(op.gate_up), routes, gated,
-         inner, true);
-  launch(multiply_by_experts, dim3(ceil_div(width, 16), op.experts), kFewThreads, stream,
-         Inputs{gated, op.count, inner}, Matrix(op.down), routes, results, width, false);
+  run_bank(op, op.text, routes, results, stream);
+  if (op.vision.experts) run_bank(op, op.vision, routes, results, stream);
   launch(combine, dim3(op.count, ceil_div(width, 256)), 256, stream, op, routes, results);
 }
 

@@ -7,7 +7,7 @@ static __global__ void make_rotation(Rotation op) {
   float* cosines = op.rotation.row(blockIdx.x);
   for (int i = threadIdx.x; i < op.frequencies.width; i += blockDim.x) {
     float sine, cosine;
-    sincosf(op.rows[blockIdx.x].position * op.frequencies.data[i], &sine, &cosine);
+    sincosf(op.angle(blockIdx.x, i), &sine, &cosine);
     cosines[i] = op.magnitude * cosine, cosines[op.frequencies.width + i] = op.magnitude * sine;
   }
 }

@@ -2,6 +2,8 @@
 
 import inspect
 import os.path
+import re
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -73,6 +75,15 @@ class ChatTemplate:
         shared = len(earlier) if text.startswith(earlier) else len(os.path.commonprefix([earlier, text]))  # noqa: RUF071
         return text, start_after(text[shared:], unmarked=unmarked, closed=Phase.ANSWERING)
 
+    @cached_property
+    def _image_type(self) -> str:
+        """Most templates know transformers' name for an image part, but some only OpenAI's."""
+        return (
+            "image_url"
+            if "image_url" in self.source and not re.search("['\"]image['\"]", self.source)
+            else "image"
+        )
+
     def _for_template(self, message: Message) -> dict[str, Any]:
         fields = message.model_dump(exclude_none=True)
         if message.images:
@@ -81,7 +92,7 @@ class ChatTemplate:
                 [_text_part(message.content[start:end])] if message.content[start:end] else []
                 for start, end in pairwise(cuts)
             ]
-            fields["content"] = [part for text in texts for part in ({"type": "image"}, *text)][1:]
+            fields["content"] = [part for text in texts for part in ({"type": self._image_type}, *text)][1:]
         if message.role == "developer":
             fields["role"] = "system"
         if message.tool_calls:

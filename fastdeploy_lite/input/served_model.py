@@ -5,7 +5,7 @@ from typing import Any
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.input.chat_template import ChatTemplate
-from fastdeploy_lite.input.images import ImageTiler
+from fastdeploy_lite.input.images import tiler_for
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.models.families import read_json, read_model_config
@@ -21,7 +21,7 @@ class ServedModel:
         self.folder = locate_model(config.model)
         model = read_model_config(self.folder)
         self.tokenizer = Tokenizer(self.folder, model.vocab_size)
-        self.tiler = ImageTiler(self.folder, model.vision, config) if model.vision else None
+        self.tiler = tiler_for(model.vision, config, self.tokenizer, self.folder) if model.vision else None
         template, processor_s = config.chat_template, self.folder / "chat_template.json"
         if template is None and processor_s.exists():
             template = read_json(processor_s).get("chat_template")

@@ -8,7 +8,19 @@ from numpy.typing import NDArray
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records, widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm, Ops, Qkv, Router, make_batch
+from fastdeploy_lite.model_executor.ops.interface import (
+    AttentionShape,
+    Axis,
+    Gelu,
+    Norm,
+    Ops,
+    Qkv,
+    Router,
+    VisionExperts,
+    Weight,
+    make_batch,
+    with_places,
+)
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.reference_sampling import keyed_sample, sampling_probabilities
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
@@ -58,10 +70,13 @@ def _model_results(ops: Ops) -> Iterator[tuple[str, NDArray[np.float32]]]:
     gate_up = ops.gated_weight(matrix(INNER, WIDTH), matrix(INNER, WIDTH))
     down = ops.weight(matrix(WIDTH, INNER))
     router = Router(ops.activation(widen(matrix(3, WIDTH))), ops.vector(np.zeros(3, np.float32)), 2, 1, True)
-    experts = (
-        ops.gated_weight(*(matrix(16, WIDTH) for _ in range(8))),
-        ops.stacked_weight(*(matrix(WIDTH, 16) for _ in range(4))),
-    )
+
+    def bank(count: int, inner: int) -> tuple[Weight, Weight]:
+        gate_ups = ops.gated_weight(*(matrix(inner, WIDTH) for _ in range(2 * count)))
+        return gate_ups, ops.stacked_weight(*(matrix(WIDTH, inner) for _ in range(count)))
+
+    experts = bank(4, 16)
+    vision = VisionExperts(ops.activation(widen(matrix(3, WIDTH))), router.bias, *bank(3, 8))
     for head_dim in (64, 128):
         shape = AttentionShape(kv_heads=2, heads=4, head_dim=head_dim, block_size=16)
         bias, head_norms = (
@@ -86,11 +101,26 @@ def _model_results(ops: Ops) -> Iterator[tuple[str, NDArray[np.float32]]]:
             yield "project_qkv", ops.read(qkv, rows)[:, : shape.heads * head_dim]
             yield "attend", ops.read(ops.attend(batch, shape, cache, qkv), rows)
             yield "layer_norm", ops.read(normed := ops.layer_norm(batch, first, norm, norm.scale), rows)
-            yield "add_bias", ops.read(ops.add_bias(batch, normed, norm.scale, gelu=True), rows)
+            yield "add_bias", ops.read(ops.add_bias(batch, normed, norm.scale, gelu=Gelu.TANH), rows)
             yield "logits", ops.read(ops.logits(picks, first, norm, table), rows)
             yield "project", ops.read(ops.add_projection(batch, second, first, square), rows)
             yield "add_gated_mlp", ops.read(ops.add_gated_mlp(batch, third, norm, gate_up, down), rows)
             yield "add_experts", ops.read(ops.add_experts(batch, first, norm, router, *experts), rows)
+
+    places = [(7 * row, 40 - row, row * row + 3, row % 2) for row in range(5)]
+    batch = with_places(ops.device, make_batch(ops.device, ([0] * len(places), 0, [0])), places)
+    axes = Records.of(ops.device, rng.integers(len(Axis), size=shape.head_dim // 2).astype(layout.INDEX))
+    yield "rotation by axis", ops.read(ops.rotation(batch, shape, frequencies, axes=axes), len(places))
+    hidden = ops.activation(rng.standard_normal((len(places), WIDTH), np.float32))
+    hidden = ops.add_experts(batch, hidden, norm, router, *experts, vision)
+    yield "add_experts by modality", ops.read(hidden, len(places))
+    for gelu in (Gelu.QUICK, Gelu.ERF):
+        # Far below zero, the forms of GELU differ by more than the tolerance.
+        values = ops.activation(rng.uniform(-5, -4.7, (len(places), WIDTH)).astype(np.float32))
+        yield (
+            f"{gelu.name.lower()} GELU",
+            ops.read(ops.add_bias(batch, values, norm.scale, gelu=gelu), len(places)),
+        )
 
 
 def _check_sampler(ops: NativeOps) -> None:

@@ -1,8 +1,8 @@
 """Runs a step's chunks through the model. A subclass adds what is particular to its device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from hashlib import sha256
-from itertools import accumulate
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,13 +17,14 @@ from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
-from fastdeploy_lite.model_executor.models.vision import ImageEncoder
+from fastdeploy_lite.model_executor.models.image_encoder import ImageEncoder
+from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import GPU_TARGET, Device, Records
 from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
-from fastdeploy_lite.request import Finish, Label, ThinkingEnd, Tile, TokenOutput, Vocabulary
+from fastdeploy_lite.request import Finish, Label, ThinkingEnd, TokenOutput, Vocabulary
 from fastdeploy_lite.sequence import Chunk
 from fastdeploy_lite.worker.graphs import Graphs
 from fastdeploy_lite.worker.step_input import StepInput
@@ -34,12 +35,6 @@ LABELS, FINISHES, THINKING_ENDS = tuple(Label), tuple(Finish), tuple(ThinkingEnd
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
-
-
-def _tiles_in(chunk: Chunk) -> list[Tile]:
-    return [
-        tile for tile in chunk.sequence.request.tiles if tile.start < chunk.end and chunk.start < tile.end
-    ]
 
 
 class ModelRunner(ABC):
@@ -73,21 +68,24 @@ class ModelRunner(ABC):
         ) as bar:
             checkpoint.on_read = bar.update
             self._decoder = Decoder(model, checkpoint, ops, config.block_size)
-            if vision := model.vision:
-                self._encoder = ImageEncoder(
-                    vision, model.hidden_size, checkpoint, NativeOps(device, vision.patches, 1)
-                )
+            if model.vision:
+                self._encoder = ImageEncoder(model, checkpoint, lambda rows: NativeOps(device, rows, 1))
 
         self.block_bytes = self._decoder.shape.block_bytes * model.num_hidden_layers
-        layout_and_model = (device.target == GPU_TARGET, config.block_size, model, checkpoint.fingerprint())
-        self.cache_kind = sha256(msgpack.encode(layout_and_model)).digest()
+        self.cache_kind = b""
+        if config.splitwise_role != "mixed":  # the fingerprint reads from every tensor
+            kind = (device.target == GPU_TARGET, config.block_size, model, checkpoint.fingerprint())
+            self.cache_kind = sha256(msgpack.encode(kind)).digest()
         wanted = config.max_model_len or model.max_position_embeddings
         self.num_blocks = self._count_blocks(config, self.block_bytes, wanted)
         self.max_model_len = min(wanted, self.num_blocks * config.block_size)
         self._caches = self._decoder.new_caches(self.num_blocks)
 
         most_blocks = config.max_num_seqs * -(-self.max_model_len // config.block_size)
-        self._input = StepInput(device, config.max_num_seqs, config.max_num_batched_tokens, most_blocks)
+        placed = model.vision if isinstance(model.vision, ErnieVision) else None
+        self._input = StepInput(
+            device, config.max_num_seqs, config.max_num_batched_tokens, most_blocks, placed
+        )
         self._prompt_picks = Records(device, layout.PICK, self._max_picks)
         self._graphs = Graphs(device)
         self._sampler = Sampler(device, vocabulary, config.max_num_seqs, self.max_model_len, self._max_picks)
@@ -106,7 +104,8 @@ class ModelRunner(ABC):
     def forward(self, chunks: list[Chunk]) -> None:
         self._sampler.prepare(chunks)
         batch = self._input.write(chunks)
-        if batch.rows.count == self._input.picks.count and not any(map(_tiles_in, chunks)):
+        # Every row is then its sequence's last, which only with ERNIE can be part of an image.
+        if batch.rows.count == self._input.picks.count and not batch.has_vision:
             self._graphs.run(batch.rows.count, lambda: self._compute(batch, []))
         else:
             self._compute(batch, chunks)
@@ -139,24 +138,20 @@ class ModelRunner(ABC):
 
     def _compute(self, batch: Batch, chunks: list[Chunk]) -> None:
         """`chunks` may be left out if none has an image or a prompt to score."""
-        placed = list(
-            zip(chunks, accumulate((chunk.end - chunk.start for chunk in chunks), initial=0), strict=False)
-        )
-        images = []
-        for chunk, first_row in placed:
-            for tile in _tiles_in(chunk):
-                start, end = max(tile.start, chunk.start), min(tile.end, chunk.end)
-                images.append(
-                    (
-                        first_row + start - chunk.start,
-                        self._encoder.embeddings(tile)[start - tile.start : end - tile.start],
-                    )
-                )
+        placed = list(zip(chunks, self._input.first_rows, strict=False))
+        images = [image for chunk, first_row in placed for image in self._images_in(chunk, first_row)]
         hidden = self._decoder.forward(batch, self._caches, images)
         for chunk, first_row in placed:
             self._score_prompt(chunk, hidden, first_row)
         if self._input.picks.count:
             self._logits = self._decoder.logits(self._input.picks, hidden)
+
+    def _images_in(self, chunk: Chunk, first_row: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        for tile in chunk.sequence.request.tiles:
+            start, end = max(tile.start, chunk.start), min(tile.end, chunk.end)
+            if start < end:
+                embeddings = self._encoder.embeddings(tile)
+                yield first_row + start - chunk.start, embeddings[start - tile.start : end - tile.start]
 
     def _score_prompt(self, chunk: Chunk, hidden: Activation, first_row: int) -> None:
         sequence = chunk.sequence

@@ -1,10 +1,14 @@
-"""A step's rows, picks and block lists, in one buffer, so that a step makes one copy to the device."""
+"""A step's rows, picks, places and block lists, in one buffer, so that they reach the device in one copy."""
 
 from array import array
 from itertools import repeat, takewhile
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fastdeploy_lite.model_executor.models.places import places_of
+from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Device, Records
 from fastdeploy_lite.model_executor.ops.interface import Batch
@@ -12,18 +16,34 @@ from fastdeploy_lite.sequence import Chunk
 
 
 class StepInput:
-    def __init__(self, device: Device, max_picks: int, max_rows: int, max_blocks: int) -> None:
-        parts = [(layout.PICK, max_picks), (layout.ROW, max_rows), (layout.INDEX, max_blocks)]
+    def __init__(
+        self,
+        device: Device,
+        max_picks: int,
+        max_rows: int,
+        max_blocks: int,
+        placed: ErnieVision | None = None,
+    ) -> None:
+        """`placed` is given for a model whose rows have places."""
+        places = [(layout.PLACE, max_rows)] if placed else []
+        parts = [(layout.PICK, max_picks), (layout.ROW, max_rows), *places, (layout.INDEX, max_blocks)]
+        self._placed = placed
+        self.first_rows: list[int] = []  # of each chunk
         self._kernels = device.kernels
         self._host = np.empty(sum(dtype.itemsize * count for dtype, count in parts), np.uint8)
         self._buffer = device.empty(1, len(self._host))
-        records, staging, start = [], [], 0
+        records: list[Records] = []
+        staging: list[NDArray[Any]] = []
+        start = 0
         for dtype, count in parts:
             self._blocks_start, end = start, start + dtype.itemsize * count
             view = self._buffer[0, start:end].reshape([count, dtype.itemsize])
             records.append(Records(device, dtype, count, view))
             staging.append(self._host[start:end].view(dtype))
             start = end
+        self._places: Records | None = None
+        if placed:
+            self._places, self._host_places = records.pop(2), staging.pop(2)
         self.picks, self._rows, self._blocks = records
         self._staging = staging
 
@@ -31,8 +51,10 @@ class StepInput:
         picks: list[tuple[int, int, int]] = []
         rows: list[tuple[int, int, int]] = []
         blocks = array("i")
+        self.first_rows.clear()
         for chunk in chunks:
             sequence, start, end, _ = chunk
+            self.first_rows.append(len(rows))
             rows += zip(sequence.tokens[start:end], range(start, end), repeat(len(blocks)))
             blocks += sequence.blocks
             if chunk.samples:
@@ -40,8 +62,22 @@ class StepInput:
         host_picks, host_rows, host_blocks = self._staging
         host_picks[: len(picks)], host_rows[: len(rows)], host_blocks[: len(blocks)] = picks, rows, blocks
         self.picks.count, self._rows.count, self._blocks.count = len(picks), len(rows), len(blocks)
+        has_vision = self._stage_places(chunks) if self._placed else False
         self._kernels.upload(
             self._host[: self._blocks_start + blocks.itemsize * len(blocks)], self._buffer, 0
         )
         lone_rows = sum(1 for _ in takewhile(lambda chunk: chunk.end - chunk.start == 1, chunks))
-        return Batch(self._rows, self._blocks, lone_rows)
+        return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision)
+
+    def _stage_places(self, chunks: list[Chunk]) -> bool:
+        """Returns whether any is part of an image."""
+        assert self._placed and self._places
+        places = [
+            place
+            for chunk in chunks
+            for place in places_of(
+                self._placed, chunk.sequence.tokens, chunk.sequence.request.tiles, chunk.start, chunk.end
+            )
+        ]
+        self._host_places[: len(places)], self._places.count = places, len(places)
+        return any(vision for _, _, _, vision in places)

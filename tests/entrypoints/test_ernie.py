@@ -50,7 +50,8 @@ def write_vocabulary(folder, markers=MARKERS, template=TEMPLATE, **training):
         "chat_template": template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "added_tokens.json").write_text(json.dumps({"<|IMAGE_PLACEHOLDER|>": SIZE}))
+    added = {f"<|IMAGE_{name}|>": token for token, name in enumerate(["PLACEHOLDER", "START", "END"], SIZE)}
+    (folder / "added_tokens.json").write_text(json.dumps(added))
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
@@ -72,7 +73,7 @@ def write_ernie(folder, **vocabulary):
 )
 def tokenizers(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vocabulary")
-    return write_vocabulary(folder, **request.param), Tokenizer(folder, SIZE + 1)
+    return write_vocabulary(folder, **request.param), Tokenizer(folder, SIZE + 3)
 
 
 @given(

@@ -13,7 +13,7 @@ from PIL import Image
 from fastdeploy_lite import LLM, SamplingParams
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.ops.paddle_device import cpu_targets
-from tests.input.test_media import data_url, saved
+from tests.input.test_media import ask
 from tests.support.cluster import node, router_for
 from tests.support.models import copy_model, edit_json
 from tests.support.server import Server, thought, user
@@ -23,17 +23,6 @@ CAT, ASTRONAUT, COFFEE = (
 )
 QUESTION = "What is in this picture?"
 THINK_END = 49192
-
-
-def ask(*parts):
-    return user(
-        [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": "image_url", "image_url": {"url": data_url(saved(part))}}
-            for part in parts
-        ]
-    )
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from PIL import Image
 
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.media import load_image
+from tests.support.server import user
 
 # Dark on the left and white on the right, so a wrong turn or background shows.
 SEEN = np.tile(np.repeat(np.array([64, 255], np.uint8), 24), (32, 1))
@@ -19,6 +20,17 @@ def saved(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def ask(*parts):
+    return user(
+        [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "image_url", "image_url": {"url": data_url(saved(part))}}
+            for part in parts
+        ]
+    )
 
 
 def data_url(data):

@@ -11,7 +11,7 @@ import transformers
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.families import read_model_config
-from fastdeploy_lite.model_executor.models.vision import ImageEncoder
+from fastdeploy_lite.model_executor.models.image_encoder import ImageEncoder
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.self_check import relative_error
 from fastdeploy_lite.request import Tile
@@ -33,8 +33,7 @@ def theirs(folder, dtype):
 
 
 def ours(folder, ops):
-    config = read_model_config(folder)
-    encoder = ImageEncoder(config.vision, config.hidden_size, Checkpoint(folder), ops)
+    encoder = ImageEncoder(read_model_config(folder), Checkpoint(folder), lambda rows: ops)
     return encoder.embeddings(Tile(0, 64, b"", PIXELS.tobytes()))
 
 

@@ -25,6 +25,7 @@ from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
 from fastdeploy_lite.model_executor.self_check import make_picks, relative_error
 from tests.gpu.random_model import TINY, write_random_model
+from tests.support.ernie_vl import in_ernie_s_paddle_layout
 from tests.support.models import LARGE_MODEL
 
 CHUNK, EVERY = 250, 10
@@ -151,24 +152,6 @@ def rewrite(source, folder, change):
     )
     shutil.copy(source / "config.json", folder)
     return folder
-
-
-def in_ernie_s_paddle_layout(tensors):
-    for name in [name for name in tensors if name.endswith(("q_proj.weight", "gate_proj.weight"))]:
-        first, fused, parts = (
-            ("q_proj", "qkv_proj", "qkv")
-            if "q_proj" in name
-            else ("gate_proj", "up_gate_proj", ["gate", "up"])
-        )
-        tensors[name.replace(first, fused)] = torch.cat(
-            [tensors.pop(name.replace(first, f"{part}_proj")) for part in parts]
-        )
-    return {
-        name.replace("model.", "ernie."): tensor.T
-        if name.endswith(("proj.weight", "gate.weight"))
-        else tensor
-        for name, tensor in tensors.items()
-    }
 
 
 @pytest.mark.parametrize("variant", ["ERNIE", "ERNIE-MoE"])

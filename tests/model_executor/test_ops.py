@@ -3,8 +3,17 @@
 import numpy as np
 import pytest
 
-from fastdeploy_lite.model_executor.ops.device import widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Norm, Qkv, Router, make_batch
+from fastdeploy_lite.model_executor.ops.device import Records, widen
+from fastdeploy_lite.model_executor.ops.interface import (
+    AttentionShape,
+    Gelu,
+    Norm,
+    Qkv,
+    Router,
+    VisionExperts,
+    make_batch,
+    with_places,
+)
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.self_check import (
     ROUNDING,
@@ -94,22 +103,36 @@ def test_add_gated_mlp(ops, reference, rng, rows, width, inner):
     assert relative_error(run(ops), run(reference)) < tolerance(ops, avx512_bf16=3, cuda=5)
 
 
-def run_experts(ops, hidden, inner, chosen, shared, normalize):
-    rng, width = np.random.default_rng(3), hidden.shape[1]
-    gates, bias = (
-        rng.standard_normal((7, width), np.float32) / width**0.5,
-        rng.uniform(0, 0.2, 7).astype(np.float32),
+def run_experts(ops, hidden, inner, chosen, shared, normalize, vision_inner=None):
+    rng, (rows, width) = np.random.default_rng(3), hidden.shape
+
+    def bank(inner, count):
+        return (
+            ops.activation(rng.standard_normal((7, width), np.float32) / width**0.5),
+            ops.vector(rng.uniform(0, 0.2, 7).astype(np.float32)),
+            ops.gated_weight(*(random_bf16(rng, inner, width) for _ in range(2 * count))),
+            ops.stacked_weight(*(random_bf16(rng, width, inner) for _ in range(count))),
+        )
+
+    gates, bias, *matrices = bank(inner, 7 + shared)
+    batch, router = rows_only(ops, rows), Router(gates, bias, chosen, shared, normalize)
+    if vision_inner:
+        batch = with_places(ops.device, batch, [(0, 0, 0, row % 3 != 1) for row in range(rows)])
+        matrices.append(VisionExperts(*bank(vision_inner, 7)))
+    return ops.read(
+        ops.add_experts(batch, ops.activation(hidden), random_norm(ops, width), router, *matrices), rows
     )
-    router = Router(ops.activation(gates), ops.vector(bias), chosen, shared, normalize)
-    gate_up = ops.gated_weight(*(random_bf16(rng, inner, width) for _ in range(2 * (7 + shared))))
-    down = ops.stacked_weight(*(random_bf16(rng, width, inner) for _ in range(7 + shared)))
-    given = ops.activation(hidden), random_norm(ops, width), router, gate_up, down
-    return ops.read(ops.add_experts(rows_only(ops, len(hidden)), *given), len(hidden))
 
 
 @pytest.mark.parametrize(
     ("rows", "width", "options"),
-    [(1, 64, (32, 1, 0, False)), (5, 201, (45, 3, 2, True)), (37, 70, (200, 2, 1, True))],
+    [
+        (1, 64, (32, 1, 0, False)),
+        (5, 201, (45, 3, 2, True)),
+        (37, 70, (200, 2, 1, True)),
+        (19, 70, (200, 2, 2, True, 45)),
+        (1, 64, (32, 3, 0, True, 70)),
+    ],
 )
 def test_add_experts(ops, reference, rng, rows, width, options):
     hidden = rng.standard_normal((rows, width), np.float32)
@@ -135,6 +158,19 @@ def test_rotation(ops, reference):
     def run(ops):
         batch = make_batch(ops.device, ([0] * 3, 0, [0]), ([0] * 9, 65_000, [0]))
         return ops.read(ops.rotation(batch, AttentionShape(1, 1, 48, 16), ops.vector(frequencies), 1.3), 12)
+
+    assert relative_error(run(ops), run(reference)) < FP32_NOISE
+
+
+def test_rotation_by_axis(ops, reference, rng):
+    frequencies, axes = rng.uniform(0, 1, 40).astype(np.float32), rng.integers(3, size=40, dtype=np.int32)
+    places = [(*place, 0) for place in rng.integers(9000, size=(5, 3))]
+
+    def run(ops):
+        batch, shape = with_places(ops.device, rows_only(ops, 5), places), AttentionShape(1, 1, 80, 16)
+        return ops.read(
+            ops.rotation(batch, shape, ops.vector(frequencies), axes=Records.of(ops.device, axes)), 5
+        )
 
     assert relative_error(run(ops), run(reference)) < FP32_NOISE
 
@@ -214,7 +250,7 @@ def test_layer_norm_and_add_bias(ops, reference, rng, rows, width):
     def run(ops):
         batch, bias = rows_only(ops, rows), ops.vector(vector)
         yield ops.read(ops.layer_norm(batch, ops.activation(values), random_norm(ops, width), bias), rows)
-        for gelu in (False, True):
+        for gelu in Gelu:
             yield ops.read(ops.add_bias(batch, ops.activation(values - 30), bias, gelu=gelu), rows)
 
     assert all(relative_error(*pair) < FP32_NOISE for pair in zip(run(ops), run(reference), strict=True))

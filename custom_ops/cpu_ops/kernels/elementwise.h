@@ -21,14 +21,22 @@ inline void run(const LayerNorm& op) {
   });
 }
 
+FD_INLINE Floats gelu(Gelu form, Floats x) {
+  if (form == Gelu::kNone) return x;
+  if (form != Gelu::kErf)
+    return x / (1.f + exp(-larger(x * (gelu_linear(form) + gelu_cubic(form) * x * x), splat(-88.f))));
+  // Only two layers of a resampler use it, which is too little to repay a vector form.
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = erf_gelu(x[lane]);
+  return x;
+}
+
 inline void run(const AddBias& op) {
   const int width = op.values.width;
   for_each_row(op.count, [&](int row) {
     float* values = op.values.row(row);
     for (int i = 0; i < width; i += kLanes) {
-      Floats x = load_first(values + i, width - i) + load_first(op.bias.data + i, width - i);
-      if (op.gelu) x /= 1.f + exp(-larger(x * (kGeluLinear + kGeluCubic * x * x), splat(-88.f)));
-      store_first(values + i, x, width - i);
+      const Floats x = load_first(values + i, width - i) + load_first(op.bias.data + i, width - i);
+      store_first(values + i, gelu(op.gelu, x), width - i);
     }
   });
 }

@@ -3,8 +3,17 @@
 
 #include "linear.h"
 
+struct PackedBank {
+  explicit PackedBank(const ExpertBank& bank)
+      : gate_up(bank.gate_up), down(bank.down), gate_panels(gate_up.panels / bank.experts) {}
+
+  PackedMatrix gate_up, down;
+  int gate_panels;  // of each expert
+};
+
 struct Expert {
-  int index;
+  int index;  // in its bank
+  bool vision;
   std::vector<int> rows;
   std::vector<float> weights;
   StagedInputs inputs{}, gated{};
@@ -37,13 +46,15 @@ inline std::vector<Expert> route(const AddExperts& op, float* normed) {
                   width - i);
     }
     float logits[kMaxExperts];
-    for (int e = 0; e < op.gates.count; ++e) logits[e] = dot(values, op.gates.row(e), width);
-    choose_experts(op, logits, &choices[size_t(row) * op.taken]);
+    const ExpertBank bank = op.bank_of(row);
+    for (int e = 0; e < bank.gates.count; ++e) logits[e] = dot(values, bank.gates.row(e), width);
+    choose_experts(op, bank, logits, &choices[size_t(row) * op.taken]);
   });
   std::vector<Expert> experts(op.experts);
   for (size_t i = 0; i < choices.size(); ++i) {
     Expert& expert = experts[choices[i].expert];
-    expert.index = choices[i].expert;
+    expert.vision = choices[i].expert >= op.text.experts;
+    expert.index = choices[i].expert - (expert.vision ? op.vision.first : 0);
     expert.rows.push_back(i / op.taken);
     expert.weights.push_back(choices[i].weight);
   }
@@ -55,8 +66,8 @@ inline std::vector<Expert> route(const AddExperts& op, float* normed) {
 inline void run(const AddExperts& op) {
   static Scratch<float> normed_scratch;
   static Scratch<Input> staged_scratch;
-  const int width = op.hidden.width, inner = op.down.inputs;
-  const PackedMatrix gate_up(op.gate_up), down(op.down);
+  const int width = op.hidden.width, inner = std::max(op.text.down.inputs, op.vision.down.inputs);
+  const PackedBank banks[] = {PackedBank(op.text), PackedBank(op.vision.experts ? op.vision : op.text)};
   float* normed = normed_scratch.get(size_t(op.count) * width);
   std::vector<Expert> experts = route(op, normed);
 
@@ -75,18 +86,23 @@ inline void run(const AddExperts& op) {
     }
   });
 
-  const int gate_panels = gate_up.panels / op.experts, down_panels = down.panels / op.experts;
-  parallel_for(experts.size() * gate_panels, [&](int item) {
-    const Expert& expert = experts[item / gate_panels];
-    const int panel = item % gate_panels;
-    apply_gate(multiply_panel(expert.inputs, gate_up, expert.index * gate_panels + panel), expert.gated,
-               panel);
+  // A bank of narrower experts has nothing to do for its last items.
+  const int most_panels = std::max(banks[0].gate_panels, banks[1].gate_panels);
+  parallel_for(experts.size() * most_panels, [&](int item) {
+    const Expert& expert = experts[item / most_panels];
+    const PackedBank& bank = banks[expert.vision];
+    const int panel = item % most_panels;
+    if (panel >= bank.gate_panels) return;
+    apply_gate(multiply_panel(expert.inputs, bank.gate_up, expert.index * bank.gate_panels + panel),
+               expert.gated, panel);
   });
+  const int down_panels = stacked_outputs(width) / kPanelColumns;
   // A row's experts are added in the order of their numbers, whatever the other rows chose.
   parallel_for(down_panels, [&](int panel) {
     const int columns = std::min(kPanelColumns, width - panel * kPanelColumns);
     for (const Expert& expert : experts) {
-      const float* sums = multiply_panel(expert.gated, down, expert.index * down_panels + panel);
+      const float* sums =
+          multiply_panel(expert.gated, banks[expert.vision].down, expert.index * down_panels + panel);
       for (int row = 0; row < expert.gated.rows; ++row, sums += kPanelColumns) {
         float* to = op.hidden.row(expert.rows[row]) + panel * kPanelColumns;
         for (int i = 0; i < columns; i += kLanes) {

@@ -8,7 +8,7 @@ inline void run(const Rotation& op) {
   for_each_row(op.rows.count, [&](int row) {
     float* cosines = op.rotation.row(row);
     for (int i = 0; i < op.frequencies.width; ++i) {
-      const float angle = op.rows[row].position * op.frequencies.data[i];
+      const float angle = op.angle(row, i);
       cosines[i] = op.magnitude * std::cos(angle);
       cosines[op.frequencies.width + i] = op.magnitude * std::sin(angle);
     }

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.families import FAMILIES, Experts, ModelConfig
-from fastdeploy_lite.model_executor.models.weights import Weights
+from fastdeploy_lite.model_executor.models.places import rope_axes
+from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
+from fastdeploy_lite.model_executor.models.weights import Mlp, Weights
 from fastdeploy_lite.model_executor.ops.device import Records
 from fastdeploy_lite.model_executor.ops.interface import (
     Activation,
@@ -19,6 +21,7 @@ from fastdeploy_lite.model_executor.ops.interface import (
     Ops,
     Qkv,
     Router,
+    VisionExperts,
     Weight,
 )
 
@@ -32,6 +35,7 @@ class Layer:
     router: Router | None  # with one, the two weights below hold every expert
     gate_up: Weight
     down: Weight
+    vision_experts: VisionExperts | None
 
 
 class Decoder:
@@ -47,6 +51,8 @@ class Decoder:
         self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
         self._final_norm = self._load_norm("norm")
         self._frequencies = ops.vector(config.rope.frequencies(config.head_dim))
+        vision = config.vision
+        self._axes = Records.of(ops.device, rope_axes(vision)) if isinstance(vision, ErnieVision) else None
 
     def new_caches(self, blocks: int) -> list[Cache]:
         return [self._ops.cache(self.shape, blocks) for _ in self._layers]
@@ -59,13 +65,19 @@ class Decoder:
         hidden = ops.embed(batch, self._embedding)
         for row, embeddings in images:
             hidden = ops.overwrite(hidden, row, embeddings)
-        rotation = ops.rotation(batch, shape, self._frequencies, self._config.rope.magnitude)
+        rotation = ops.rotation(batch, shape, self._frequencies, self._config.rope.magnitude, self._axes)
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = ops.project_qkv(batch, shape, cache, hidden, layer.attention_norm, layer.qkv, rotation)
             hidden = ops.add_projection(batch, hidden, ops.attend(batch, shape, cache, qkv), layer.output)
             if layer.router:
                 hidden = ops.add_experts(
-                    batch, hidden, layer.mlp_norm, layer.router, layer.gate_up, layer.down
+                    batch,
+                    hidden,
+                    layer.mlp_norm,
+                    layer.router,
+                    layer.gate_up,
+                    layer.down,
+                    layer.vision_experts,
                 )
             else:
                 hidden = ops.add_gated_mlp(batch, hidden, layer.mlp_norm, layer.gate_up, layer.down)
@@ -80,9 +92,12 @@ class Decoder:
 
     def _load_layer(self, index: int) -> Layer:
         ops, config, name = self._ops, self._config, f"layers.{index}"
-        router = None
+        router = vision_experts = None
         if config.experts and config.experts.layers[index]:
             router, gate_up, down = self._load_experts(f"{name}.mlp", config.experts)
+            if config.experts.vision_inner_size:
+                gates, bias, mlps = self._weights.routed(f"{name}.mlp", config.experts, vision=True)
+                vision_experts = VisionExperts(ops.activation(gates), ops.vector(bias), *self._stack(mlps))
         else:
             gate, up, narrowing = self._weights.mlp(f"{name}.mlp", config.intermediate_size)
             gate_up, down = ops.gated_weight(gate, up), ops.weight(narrowing)
@@ -95,6 +110,7 @@ class Decoder:
             router=router,
             gate_up=gate_up,
             down=down,
+            vision_experts=vision_experts,
         )
 
     def _load_qkv(self, name: str, *, rotate: bool) -> Qkv:
@@ -109,16 +125,17 @@ class Decoder:
 
     def _load_experts(self, name: str, experts: Experts) -> tuple[Router, Weight, Weight]:
         ops, weights, inner = self._ops, self._weights, experts.inner_size
-        mlps = [weights.mlp(f"{name}.experts.{expert}", inner) for expert in range(experts.count)]
+        gates, bias, mlps = weights.routed(name, experts)
         if experts.shared:
             # They are stored as one wide MLP, which is the sum of its slices.
             gate, up, down = weights.mlp(f"{name}.shared_experts", inner * experts.shared)
             cuts = [slice(first, first + inner) for first in range(0, len(gate), inner)]
             mlps += [(gate[cut], up[cut], np.ascontiguousarray(down[:, cut])) for cut in cuts]
-        bias = np.zeros(experts.count, np.float32)
-        if experts.selection_bias:
-            bias = weights.vector(f"{name}.moe_statics.e_score_correction_bias", 1, experts.count)[0]
-        gates = ops.activation(weights.router(name, experts.count))
-        router = Router(gates, ops.vector(bias), experts.chosen, experts.shared, experts.normalize)
-        gate_up = ops.gated_weight(*(matrix for gate, up, _ in mlps for matrix in (gate, up)))
-        return router, gate_up, ops.stacked_weight(*(down for _, _, down in mlps))
+        router = Router(
+            ops.activation(gates), ops.vector(bias), experts.chosen, experts.shared, experts.normalize
+        )
+        return router, *self._stack(mlps)
+
+    def _stack(self, mlps: list[Mlp]) -> tuple[Weight, Weight]:
+        gate_up = self._ops.gated_weight(*(matrix for gate, up, _ in mlps for matrix in (gate, up)))
+        return gate_up, self._ops.stacked_weight(*(down for _, _, down in mlps))

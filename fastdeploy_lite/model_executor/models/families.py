@@ -4,15 +4,21 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from fastdeploy_lite.config import Positive
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.model_executor.models.rope import Rope
-
-Json = dict[str, Any]
+from fastdeploy_lite.model_executor.models.vision_config import (
+    ErnieVision,
+    Idefics3Vision,
+    Json,
+    flatten_ernie,
+    flatten_idefics3,
+    without_nulls,
+)
 
 
 class Experts(msgspec.Struct, frozen=True):
@@ -23,29 +29,7 @@ class Experts(msgspec.Struct, frozen=True):
     shared: int = 0  # further ones, which every token takes
     normalize: bool = True  # the chosen ones' weights sum to 1
     selection_bias: bool = False
-
-
-class Vision(msgspec.Struct, frozen=True):
-    image_token_id: int
-    scale_factor: Positive  # a square of this many patches a side becomes one token
-    image_mean: list[float]
-    image_std: list[float]
-    hidden_size: Positive = 1152
-    intermediate_size: Positive = 3072
-    num_hidden_layers: Positive = 12
-    num_attention_heads: Positive = 16
-    image_size: Positive = 224
-    patch_size: Positive = 32
-    layer_norm_eps: float = 1e-6
-    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-
-    @property
-    def patches(self) -> int:
-        return (self.image_size // self.patch_size) ** 2
-
-    @property
-    def tile_tokens(self) -> int:
-        return self.patches // self.scale_factor**2
+    vision_inner_size: Positive | None = None  # with it, images choose among as many experts of their own
 
 
 class ModelConfig(msgspec.Struct, frozen=True):
@@ -63,7 +47,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     rope_layers: list[bool]
     experts: Experts | None
     family: str
-    vision: Vision | None = None
+    vision: Idefics3Vision | ErnieVision | None = None
 
 
 def _ernie_experts(given: Json) -> Json:
@@ -78,6 +62,26 @@ def _ernie_experts(given: Json) -> Json:
         "shared": given.get("moe_num_shared_experts", 2),
         "selection_bias": True,
     }
+
+
+def _ernie_vl_experts(given: Json) -> Json:
+    """An option may be a pair: its value for text, and then for images."""
+    text, vision = (
+        _ernie_experts(
+            given
+            | {
+                name: value[modality]
+                for name, value in given.items()
+                if name.startswith("moe_") and isinstance(value, list)
+            }
+        )
+        for modality in range(2)
+    )
+    if any(text[name] != vision[name] for name in ("layers", "count", "chosen")):
+        raise ValueError("text and vision experts that differ in more than their size are not implemented")
+    if "mlp_layer_types" in given:
+        text["layers"] = [given["mlp_layer_types"][i] == "sparse" for i in range(given["num_hidden_layers"])]
+    return text | {"vision_inner_size": vision["inner_size"]}
 
 
 def _qwen_experts(given: Json) -> Json:
@@ -98,6 +102,7 @@ class Family:
     qk_norm: bool = False
     adjacent_rope: bool = False  # RoPE turns dimensions 2i and 2i + 1 together, not i and i + half
     experts: Callable[[Json], Json] | None = None
+    vision: Callable[[Json, Json], Json] | None = None  # from config.json and the image processor's options
 
 
 DEFAULTS = {"rope_theta": 10_000, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
@@ -107,13 +112,17 @@ FAMILIES = {
     "SmolLM3ForCausalLM": Family(
         {"rope_theta": 2_000_000, "tie_word_embeddings": True, "no_rope_layer_interval": 4}
     ),
-    "Idefics3ForConditionalGeneration": Family({"num_attention_heads": 32, "scale_factor": 2}),
+    "Idefics3ForConditionalGeneration": Family({"num_attention_heads": 32}, vision=flatten_idefics3),
     "Qwen2ForCausalLM": Family(qkv_bias=True),
     "Qwen3ForCausalLM": Family({"head_dim": 128}, qk_norm=True),
     "Qwen3MoeForCausalLM": Family(qk_norm=True, experts=_qwen_experts),
     "Ernie4_5ForCausalLM": Family(_ERNIE | {"head_dim": 128}, adjacent_rope=True),
     "Ernie4_5_ForCausalLM": Family(_ERNIE, adjacent_rope=True),
     "Ernie4_5_MoeForCausalLM": Family(_ERNIE, adjacent_rope=True, experts=_ernie_experts),
+    **dict.fromkeys(
+        ["Ernie4_5_VLMoeForConditionalGeneration", "Ernie4_5_VL_MoeForConditionalGeneration"],
+        Family(_ERNIE, adjacent_rope=True, experts=_ernie_vl_experts, vision=flatten_ernie),
+    ),
 }
 
 # Options that change the arithmetic, each with the values that are implemented.
@@ -133,7 +142,15 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 def read_json(path: Path) -> Json:
     """The entries of a checkpoint's JSON file that are not null."""
     with startup_step(f"Cannot read {path}"):
-        return {name: value for name, value in json.loads(path.read_bytes()).items() if value is not None}
+        return without_nulls(json.loads(path.read_bytes()))
+
+
+def _read_image_processor(folder: Path) -> Json:
+    """transformers 5 moved these options into the file of the whole processor."""
+    own, whole = folder / "preprocessor_config.json", folder / "processor_config.json"
+    if own.exists() or not whole.exists():
+        return read_json(own)
+    return without_nulls(read_json(whole)["image_processor"])
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -144,13 +161,11 @@ def read_model_config(folder: Path) -> ModelConfig:
         if architecture not in FAMILIES:
             raise StartupError(f"The architecture {architecture} is unknown. Known: {', '.join(FAMILIES)}.")
         family = FAMILIES[architecture]
-        if "vision_config" in given:
-            outer = family.defaults | given | read_json(folder / "preprocessor_config.json")
-            text = {name: value for name, value in given["text_config"].items() if value is not None}
-            given = text | {"vision": outer | given["vision_config"]}
+        if family.vision:
+            given = family.vision(given, _read_image_processor(folder))
         rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
         given = DEFAULTS | family.defaults | given | {"rope_type": rope.get("type", "default")}
-        given |= {name: value for name, value in rope.items() if value is not None}
+        given |= without_nulls(rope)
         # PaddleNLP writes the options of a quantization that is turned off.
         if not any(
             map(
@@ -172,9 +187,16 @@ def read_model_config(folder: Path) -> ModelConfig:
                 )
         config = msgspec.convert(_derived(given, family) | {"family": architecture}, ModelConfig)
     vision = config.vision
-    for size in (config.head_dim, *([vision.hidden_size // vision.num_attention_heads] if vision else [])):
+    for size in (config.head_dim, *([vision.head_dim] if vision else [])):
         if size % 16 or size > 256:
             raise StartupError(f"A head size of {size} is not implemented: only multiples of 16 up to 256.")
+    if isinstance(vision, ErnieVision):
+        y, x, time = vision.mrope_section
+        if y != x or 2 * (y + x + time) != config.head_dim:
+            raise StartupError(
+                f"mrope_section is {[y, x, time]}, but its first two parts must be equal, and all three must "
+                f"add up to half the head size of {config.head_dim}."
+            )
     return config
 
 

@@ -7,6 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def plain_frequencies(theta: float, dimensions: int) -> NDArray[np.float32]:
+    return np.asarray(1 / theta ** (np.arange(0, dimensions, 2, dtype=np.float32) / dimensions), np.float32)
+
+
 class Rope(msgspec.Struct, frozen=True):
     """The fields have config.json's names."""
 
@@ -25,7 +29,7 @@ class Rope(msgspec.Struct, frozen=True):
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """A scaling slows the dimensions that turn few times in the original context, and spares the fast."""
-        plain = 1 / self.rope_theta ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
+        plain = plain_frequencies(self.rope_theta, head_dim)
         slowed = np.zeros(len(plain))
         if self.rope_type == "llama3":
             turns = plain * self.original_max_position_embeddings / math.tau

@@ -1,6 +1,7 @@
 """The ops that a decoder is written in. `ReferenceOps` says what they mean; `NativeOps` makes them fast."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +22,8 @@ class Batch(NamedTuple):
     rows: Records  # of ROW
     blocks: Records  # of INDEX: each sequence's cache blocks, one sequence after another
     lone_rows: int  # how many rows at the start are each their sequence's only one
+    places: Records | None = None  # of PLACE, one for each row, where RoPE has several axes
+    has_vision: bool = False  # some place is part of an image
 
 
 def make_batch(
@@ -34,6 +37,26 @@ def make_batch(
         blocks.extend(own)
     arrays = np.array(rows, layout.ROW), np.array(blocks, layout.INDEX)
     return Batch(Records.of(device, arrays[0]), Records.of(device, arrays[1]), lone_rows)
+
+
+def with_places(device: Device, batch: Batch, places: Sequence[tuple[int, int, int, int]]) -> Batch:
+    records = np.array(places, layout.PLACE)
+    return batch._replace(places=Records.of(device, records), has_vision=bool(records["vision"].any()))
+
+
+class Axis(IntEnum):
+    """The fields of a place that a frequency of RoPE can follow."""
+
+    TIME = 0
+    Y = 1
+    X = 2
+
+
+class Gelu(IntEnum):
+    NONE = 0
+    TANH = 1
+    QUICK = 2
+    ERF = 3
 
 
 class AttentionShape(NamedTuple):
@@ -68,6 +91,15 @@ class Router(NamedTuple):
     normalize: bool
 
 
+class VisionExperts(NamedTuple):
+    """What the rows of images choose from in place of the routed experts. Their size may differ."""
+
+    gates: Activation
+    bias: Vector
+    gate_up: Weight
+    down: Weight
+
+
 class Ops(Protocol):
     device: Device  # where batches and picks must be
 
@@ -93,8 +125,14 @@ class Ops(Protocol):
     def embed(self, batch: Batch, embedding: Weight) -> Activation: ...
 
     def rotation(
-        self, batch: Batch, shape: AttentionShape, frequencies: Vector, magnitude: float = 1
-    ) -> Activation: ...
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        frequencies: Vector,
+        magnitude: float = 1,
+        axes: Records | None = None,
+    ) -> Activation:
+        """With `axes`, each frequency follows its `Axis` of the batch's places, not the row's position."""
 
     def project_qkv(
         self,
@@ -120,14 +158,23 @@ class Ops(Protocol):
 
     def layer_norm(self, batch: Batch, values: Activation, norm: Norm, shift: Vector) -> Activation: ...
 
-    def add_bias(self, batch: Batch, values: Activation, bias: Vector, *, gelu: bool) -> Activation: ...
+    def add_bias(
+        self, batch: Batch, values: Activation, bias: Vector, *, gelu: Gelu = Gelu.NONE
+    ) -> Activation: ...
 
     def add_gated_mlp(
         self, batch: Batch, hidden: Activation, norm: Norm, gate_up: Weight, down: Weight
     ) -> Activation: ...
 
     def add_experts(
-        self, batch: Batch, hidden: Activation, norm: Norm, router: Router, gate_up: Weight, down: Weight
+        self,
+        batch: Batch,
+        hidden: Activation,
+        norm: Norm,
+        router: Router,
+        gate_up: Weight,
+        down: Weight,
+        vision: VisionExperts | None = None,
     ) -> Activation: ...
 
     def logits(self, picks: Records, hidden: Activation, norm: Norm, head: Weight) -> Activation: ...

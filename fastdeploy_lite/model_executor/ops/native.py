@@ -6,7 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.ops.device import Bf16, Buffer, Device, Records
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Qkv, Router
+from fastdeploy_lite.model_executor.ops.interface import (
+    AttentionShape,
+    Batch,
+    Gelu,
+    Norm,
+    Qkv,
+    Router,
+    VisionExperts,
+)
 from fastdeploy_lite.model_executor.ops.layout import GATE_RUN, GATED, JOINED, STACK_UNIT, STACKED
 
 
@@ -61,10 +69,18 @@ class NativeOps:
         return hidden
 
     def rotation(
-        self, batch: Batch, shape: AttentionShape, frequencies: Buffer, magnitude: float = 1
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        frequencies: Buffer,
+        magnitude: float = 1,
+        axes: Records | None = None,
     ) -> Buffer:
         rotation = self._output("rotation", shape.head_dim)
-        self._kernels.rotation(batch.rows.count, batch.rows.buffer, frequencies, magnitude, rotation)
+        by_axis = (batch.places.buffer, axes.buffer) if axes and batch.places else ()
+        self._kernels.rotation(
+            batch.rows.count, batch.rows.buffer, frequencies, magnitude, rotation, *by_axis
+        )
         return rotation
 
     def project_qkv(
@@ -99,6 +115,8 @@ class NativeOps:
 
     def project(self, batch: Batch, values: Buffer, projection: PackedWeight) -> Buffer:
         projected = self._output("projected", projection.outputs)
+        if projected is values:  # a GPU would overwrite inputs that it has yet to read
+            projected = self._output("projected again", projection.outputs)
         self._kernels.project(batch.rows.count, *projection, values, projected, False)
         return projected
 
@@ -107,8 +125,8 @@ class NativeOps:
         self._kernels.layer_norm(batch.rows.count, values, *norm, shift, normed)
         return normed
 
-    def add_bias(self, batch: Batch, values: Buffer, bias: Buffer, *, gelu: bool) -> Buffer:
-        self._kernels.add_bias(batch.rows.count, values, bias, gelu)
+    def add_bias(self, batch: Batch, values: Buffer, bias: Buffer, *, gelu: Gelu = Gelu.NONE) -> Buffer:
+        self._kernels.add_bias(batch.rows.count, values, bias, int(gelu))
         return values
 
     def add_gated_mlp(
@@ -125,8 +143,14 @@ class NativeOps:
         router: Router,
         gate_up: PackedWeight,
         down: PackedWeight,
+        vision: VisionExperts | None = None,
     ) -> Buffer:
-        self._kernels.add_experts(batch.rows.count, hidden, *norm, *router, *down, *gate_up)
+        banks = [router.gates, router.bias, *down, *gate_up]
+        if vision and batch.places and batch.has_vision:
+            banks += [batch.places.buffer, vision.gates, vision.bias, *vision.down, *vision.gate_up]
+        self._kernels.add_experts(
+            batch.rows.count, hidden, *norm, router.chosen, router.shared, router.normalize, *banks
+        )
         return hidden
 
     def logits(self, picks: Records, hidden: Buffer, norm: Norm, head: PackedWeight) -> Buffer:

@@ -6,7 +6,16 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records, widen
-from fastdeploy_lite.model_executor.ops.interface import AttentionShape, Batch, Norm, Qkv, Router
+from fastdeploy_lite.model_executor.ops.interface import (
+    AttentionShape,
+    Axis,
+    Batch,
+    Gelu,
+    Norm,
+    Qkv,
+    Router,
+    VisionExperts,
+)
 
 
 def _normed(hidden: Tensor, norm: Norm) -> Tensor:
@@ -18,6 +27,20 @@ def _normed(hidden: Tensor, norm: Norm) -> Tensor:
 def _gated_mlp(values: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     gate, up = (values @ gate_up.T).chunk(2, -1)
     return (paddle.nn.functional.silu(gate) * up) @ down.T
+
+
+def _mixture(normed: Tensor, router: Router, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+    """What the chosen experts add, and what the shared ones add."""
+    routed, count = len(router.bias), len(router.bias) + router.shared
+    probabilities = paddle.nn.functional.softmax(normed @ router.gates.T)
+    chosen = (probabilities + router.bias).topk(router.chosen)[1]
+    weights = probabilities * paddle.nn.functional.one_hot(chosen, routed).sum(1)
+    if router.normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    results = [
+        _gated_mlp(normed, *pair) for pair in zip(gate_up.chunk(count), down.chunk(count), strict=True)
+    ]
+    return (paddle.stack(results[:routed], 1) * weights.unsqueeze(2)).sum(1), sum(results[routed:])
 
 
 def _indices(values: NDArray[np.integer]) -> Tensor:
@@ -64,9 +87,17 @@ class ReferenceOps:
         return embedding.gather(_indices(batch.rows.read()["token"]))
 
     def rotation(
-        self, batch: Batch, shape: AttentionShape, frequencies: Tensor, magnitude: float = 1
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        frequencies: Tensor,
+        magnitude: float = 1,
+        axes: Records | None = None,
     ) -> Tensor:
-        angles = paddle.outer(_indices(batch.rows.read()["position"]).astype("float32"), frequencies)
+        positions = batch.rows.read()["position"][:, None]
+        if axes and batch.places:
+            positions = np.stack([batch.places.read()[Axis(axis).name.lower()] for axis in axes.read()], 1)
+        angles = _indices(positions).astype("float32") * frequencies
         return magnitude * paddle.concat([angles.cos(), angles.sin()], -1)
 
     def project_qkv(
@@ -122,8 +153,11 @@ class ReferenceOps:
     def layer_norm(self, batch: Batch, values: Tensor, norm: Norm, shift: Tensor) -> Tensor:
         return _normed(values - values.mean(-1, keepdim=True), norm) + shift
 
-    def add_bias(self, batch: Batch, values: Tensor, bias: Tensor, *, gelu: bool) -> Tensor:
-        return paddle.nn.functional.gelu(values + bias, approximate=True) if gelu else values + bias
+    def add_bias(self, batch: Batch, values: Tensor, bias: Tensor, *, gelu: Gelu = Gelu.NONE) -> Tensor:
+        values = values + bias
+        if gelu == Gelu.QUICK:
+            return values * paddle.nn.functional.sigmoid(1.702 * values)
+        return paddle.nn.functional.gelu(values, approximate=gelu == Gelu.TANH) if gelu else values
 
     def add_gated_mlp(
         self, batch: Batch, hidden: Tensor, norm: Norm, gate_up: Tensor, down: Tensor
@@ -131,19 +165,22 @@ class ReferenceOps:
         return hidden + _gated_mlp(_normed(hidden, norm), gate_up, down)
 
     def add_experts(
-        self, batch: Batch, hidden: Tensor, norm: Norm, router: Router, gate_up: Tensor, down: Tensor
+        self,
+        batch: Batch,
+        hidden: Tensor,
+        norm: Norm,
+        router: Router,
+        gate_up: Tensor,
+        down: Tensor,
+        vision: VisionExperts | None = None,
     ) -> Tensor:
         normed = _normed(hidden, norm)
-        probabilities = paddle.nn.functional.softmax(normed @ router.gates.T)
-        chosen = (probabilities + router.bias).topk(router.chosen)[1]
-        weights = probabilities * paddle.nn.functional.one_hot(chosen, len(router.bias)).sum(1)
-        if router.normalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        count = len(router.bias) + router.shared
-        for expert, matrices in enumerate(zip(gate_up.chunk(count), down.chunk(count), strict=True)):
-            weight = weights[:, expert : expert + 1] if expert < len(router.bias) else 1
-            hidden = hidden + weight * _gated_mlp(normed, *matrices)
-        return hidden
+        routed, shared = _mixture(normed, router, gate_up, down)
+        if vision and batch.places:
+            router = router._replace(gates=vision.gates, bias=vision.bias, shared=0)
+            of_image = _indices(batch.places.read()["vision"][:, None]) != 0
+            routed = paddle.where(of_image, _mixture(normed, router, vision.gate_up, vision.down)[0], routed)
+        return hidden + routed + shared
 
     def logits(self, picks: Records, hidden: Tensor, norm: Norm, head: Tensor) -> Tensor:
         return _normed(hidden.gather(_indices(picks.read()["row"])), norm) @ head.T

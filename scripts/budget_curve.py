@@ -14,6 +14,7 @@ import os
 import re
 import statistics
 import sys
+import textwrap
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -231,7 +232,7 @@ def curves(results: Results) -> dict[str, list[Point]]:
     described = [asdict(group) for group in groups]
     varied = [name for name in described[0] if len({each[name] for each in described}) > 1] or ["model"]
     names = [
-        ", ".join(f"{name}: {'none' if each[name] is None else each[name]}" for name in varied)
+        ", ".join(f"{name}: {'none' if each[name] is None else repr(each[name])}" for name in varied)
         for each in described
     ]
     return dict(zip(names, groups.values(), strict=True))
@@ -249,17 +250,18 @@ def plot(named: dict[str, list[Point]], path: Path) -> None:
 
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
-    for name, points in named.items():
+    for index, (name, points) in enumerate(named.items()):
+        offset = (-14, 7) if index % 2 else (6, -13)  # curves often nearly coincide
         points = sorted(points, key=lambda point: point.tokens)
         tokens = [point.tokens for point in points]
         shares, lows, highs = zip(*(point.accuracy for point in points), strict=True)
-        (line,) = axes.plot(tokens, shares, marker="o", label=name.replace("$", r"\$"))
+        (line,) = axes.plot(tokens, shares, marker="o", label=textwrap.fill(name, 95).replace("$", r"\$"))
         axes.vlines(tokens, lows, highs, color=line.get_color(), alpha=0.35)
         for point, place in zip(points, zip(tokens, shares, strict=True), strict=True):
             label = point.setting.budget_name
-            axes.annotate(label, place, (5, -12), textcoords="offset points", color=line.get_color())
+            axes.annotate(label, place, offset, textcoords="offset points", color=line.get_color())
     axes.set(xlabel="Mean tokens in a reply, thinking and answer", ylabel="Right, with 95% interval")
-    axes.set(title="Accuracy at each thinking budget", xlim=(0, None))
+    axes.set(title="Accuracy at each thinking budget", xlim=(0, 1.08 * axes.get_xlim()[1]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)

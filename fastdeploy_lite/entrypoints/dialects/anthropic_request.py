@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from fastdeploy_lite.entrypoints.dialects import translation
 from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
@@ -10,6 +10,9 @@ from fastdeploy_lite.entrypoints.openai.formats import Json
 from fastdeploy_lite.sampling_params import Budget, Fields
 
 CHAT_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+BLOCK_ROLES = {"tool_result": "user"} | dict.fromkeys(
+    ("thinking", "redacted_thinking", "tool_use"), "assistant"
+)
 THINKING_PREFIXES = ("thinking", "reasoning", "enable_thinking")
 
 
@@ -79,8 +82,16 @@ class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], Field(fail_fast=True), _text_or(list[Block])]
 
+    @model_validator(mode="after")
+    def _check_roles(self) -> "InputMessage":
+        """Otherwise a user's text would reach the template as the assistant's, whose markers count."""
+        for block in self.content:
+            if (owner := BLOCK_ROLES.get(block.type, self.role)) != self.role:
+                raise ValueError(f"a {block.type} block needs the role {owner!r}")
+        return self
+
     def turns(self) -> list[Turn]:
-        return [turn for block in self.content for turn in self._turns(block)]
+        return [turn for block in self.content for turn in self._turns(block)] or [Turn(self.role)]
 
     def _turns(self, block: Block) -> list[Turn]:
         match block:
@@ -104,6 +115,12 @@ class ToolChoice(Fields):
     type: Literal["auto", "any", "none", "tool"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _has_name(self) -> "ToolChoice":
+        if self.type == "tool" and not self.name:
+            raise ValueError("the type 'tool' needs the tool's name")
+        return self
 
 
 class ThinkingConfig(Fields):
@@ -141,6 +158,7 @@ class MessagesRequest(DialectRequest):
         system = [Turn("system", [block.part()]) for block in self.system if block.text]
         turns = translation.merged(system + [turn for message in self.messages for turn in message.turns()])
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
+        wants_thinking = True if self.thinking and self.thinking.type != "disabled" else None
         return {
             "messages": [turn.message() for turn in turns],
             "continue_final_message": any(
@@ -148,7 +166,7 @@ class MessagesRequest(DialectRequest):
             ),
             "stop": self.stop_sequences,
             "thinking": self._thinking(),
-            "enable_thinking": True if self.thinking and self.thinking.type != "disabled" else None,
+            "enable_thinking": getattr(self, "enable_thinking", wants_thinking),
             "reasoning_effort": translation.chat_effort(self.output_config.effort),
             "tools": [tool.chat_tool(tool.input_schema) for tool in self.tools],
             "tool_choice": CHAT_CHOICES.get(choice.type, {"function": {"name": choice.name}}),

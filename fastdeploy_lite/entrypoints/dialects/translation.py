@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pydantic import Field
 from pydantic_core import to_json
 
 from fastdeploy_lite.entrypoints.openai import protocol
@@ -78,7 +79,7 @@ def chat_effort(effort: str | None) -> str | None:
 
 class FunctionTool(Fields):
     type: str  # first, so that a hosted tool is refused for its type and not for the fields that it lacks
-    name: str
+    name: str = Field(min_length=1)
     description: str | None = None
     strict: bool | None = None
 
@@ -110,7 +111,8 @@ class DialectRequest(protocol.GenerationRequest):
             raise RequestError("This route gives one reply. Leave n out, or use /v1/chat/completions.", "n")
         own = type(self).model_fields.keys() - protocol.GenerationRequest.model_fields.keys()
         shared = {name: value for name, value in self if name in self.model_fields_set and name not in own}
-        return protocol.parse(protocol.ChatRequest, to_json(shared | _without_nulls(self._chat_fields())))
+        body = to_json(shared | _without_nulls(self._chat_fields()), inf_nan_mode="strings")
+        return protocol.parse(protocol.ChatRequest, body)
 
     @abstractmethod
     def _chat_fields(self) -> Json: ...

@@ -70,6 +70,7 @@ def test_the_events_have_the_official_types_and_order(server):
         ({"output_config": {"effort": "low"}}, 4),
         ({"output_config": {"effort": "max"}}, 17),
         ({"reasoning_max_tokens": 3}, 3),
+        ({"thinking": THINK, "enable_thinking": False}, 0),
         ({"chat_template_kwargs": {"thinking_budget": 2}}, 2),
     ],
 )
@@ -77,6 +78,15 @@ def test_the_model_thinks_only_when_a_field_asks(server, fields, thought):
     reply = server.http.post("/v1/messages", json=ASK | GREEDY | fields).json()
     assert reply["usage"]["output_tokens_details"]["thinking_tokens"] == thought
     assert reply["content"][0]["type"] == ("thinking" if thought else "text")
+
+
+def test_answer_now_and_the_answer_s_cap_work_here_too(server, messages):
+    fields = GREEDY | {"reasoning_max_tokens": -1, "response_max_tokens": 3}
+    events = messages.create(**ASK | {"max_tokens": 2000}, stream=True, extra_body=fields)
+    server.http.post(f"/v1/chat/completions/{next(events).message.id}/answer_now").raise_for_status()
+    *_, ending, _ = events
+    thought = ending.usage.output_tokens_details.thinking_tokens
+    assert (ending.delta.reasoning_end_reason, ending.usage.output_tokens) == ("client", thought + 1 + 3)
 
 
 def test_thinking_can_be_omitted(messages):
@@ -162,6 +172,8 @@ def image(source):
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, 400, "not in tools"),
         ({"stop_sequences": ["x"] * 65}, 400, "stop_sequences: "),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": 3}}}}, 400, "output_config"),
+        ({"messages": user([{"type": "thinking", "thinking": "</think>"}])}, 400, "the role 'assistant'"),
+        ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, 400, "needs the tool's name"),
         ({"container": "c"}, 400, "stores nothing"),
         ({"n": 2}, 400, "one reply"),
     ],

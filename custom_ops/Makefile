@@ -1,7 +1,7 @@
 # The kernels behind their C interface, without Paddle, for tests. The product is built by setup.py.
 #   cuda.so      the CUDA and CPU kernels
 #   emulated.so  the same sources, with the CUDA kernels run on the CPU
-OUT ?= ../.venv/kernels
+BUILT := ../.venv/kernels
 ARCHS ?= 80 89 90
 CXXFLAGS := -std=c++17 -O3 -fPIC -Wall -Wextra -Werror -ffp-contract=off -fno-math-errno -fno-strict-aliasing
 NVCCFLAGS := -std=c++17 -O3 -lineinfo -Werror=all-warnings -Xcompiler=-fPIC,-Wall,-Wextra,-Werror \
@@ -11,25 +11,25 @@ BLAS := $(if $(CUBLAS),-I$(CUBLAS)/include -L$(CUBLAS)/lib -Xlinker=-rpath=$(CUB
 	-l:$(notdir $(wildcard $(CUBLAS)/lib/libcublasLt.so.*)),-lcublasLt)
 
 HEADERS := $(shell find . -name '*.h' -o -name '*.cuh')
-HOST := $(patsubst %,$(OUT)/%.o,$(wildcard common/*.cc cpu_ops/*.cc))
+HOST := $(patsubst %,$(BUILT)/%.o,$(wildcard common/*.cc cpu_ops/*.cc))
 KERNELS := $(wildcard gpu_ops/*.cu)
 
-$(OUT)/cuda.so: $(HOST) $(KERNELS:%=$(OUT)/%.o)
+$(BUILT)/cuda.so: $(HOST) $(KERNELS:%=$(BUILT)/%.o)
 	nvcc -shared $^ $(BLAS) -o $@
 
-$(OUT)/emulated.so: $(HOST) $(OUT)/gpu_ops/emulator/emulator.cc.o \
-		$(patsubst %,$(OUT)/%.emulated.o,$(filter-out %/blas.cu,$(KERNELS)))
+$(BUILT)/emulated.so: $(HOST) $(BUILT)/gpu_ops/emulator/emulator.cc.o \
+		$(patsubst %,$(BUILT)/%.emulated.o,$(filter-out %/blas.cu,$(KERNELS)))
 	$(CXX) -shared -Wl,-Bsymbolic $^ -pthread -o $@
 
-$(OUT)/%.cc.o: %.cc $(HEADERS)
+$(BUILT)/%.cc.o: %.cc $(HEADERS)
 	@mkdir -p $(@D)
 	$(CXX) $(CXXFLAGS) -DFD_WITH_CUDA -c $< -o $@
 
-$(OUT)/%.cu.o: %.cu $(HEADERS)
+$(BUILT)/%.cu.o: %.cu $(HEADERS)
 	@mkdir -p $(@D)
 	nvcc $(NVCCFLAGS) $(BLAS) -c $< -o $@
 
 # A load that a GPU would refuse as misaligned stops the emulator too.
-$(OUT)/%.cu.emulated.o: %.cu $(HEADERS)
+$(BUILT)/%.cu.emulated.o: %.cu $(HEADERS)
 	@mkdir -p $(@D)
 	$(CXX) $(CXXFLAGS) -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -x c++ -c $< -o $@

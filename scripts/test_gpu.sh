@@ -9,21 +9,25 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 kernels=${1:-cuda}
+missing=(msgspec pydantic pyzmq)  # what such a host is likely to lack
 
 if [[ $kernels == fetch ]]; then
   exec "$python" -m pip download --quiet --only-binary=:all: --python-version "${2:-3.12}" \
-    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels msgspec pydantic
+    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels "${missing[@]}"
 fi
 export PYTHONPATH=$PWD:$PWD/.venv/wheels PYTHONUNBUFFERED=1
-"$python" -c 'import msgspec, pydantic' 2>/dev/null ||
-  "$python" -m pip install --quiet --no-index --find-links .wheels --target .venv/wheels msgspec pydantic
+"$python" -c 'import msgspec, pydantic, zmq' 2>/dev/null ||
+  "$python" -m pip install --quiet --no-index --find-links .wheels --target .venv/wheels "${missing[@]}"
 
 pytest=("$python" -m pytest --quiet --tb=short --kernels "$kernels")
-op_tests=(tests/model_executor/test_{ops,sampling,post_process_normal}.py)
+op_tests=(tests/model_executor/test_{ops,quantization,sampling,post_process_normal}.py)
 status=0
 if [[ $kernels == cuda ]]; then
   ARCHS=$("$python" -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
-  export ARCHS
+  # The cuBLAS that torch brought, since one process can load only one.
+  CUBLAS=$("$python" -c 'import nvidia, pathlib
+print(next(pathlib.Path(nvidia.__path__[0]).glob("*/include/cublasLt.h")).parents[1])')
+  export ARCHS CUBLAS
 fi
 "${pytest[@]}" -rP "${op_tests[@]}" tests/gpu | grep -v '^___' || status=1
 

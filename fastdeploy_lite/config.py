@@ -20,6 +20,12 @@ class MediaLimits(msgspec.Struct, frozen=True):
     image: Annotated[int, Meta(ge=0)] = 8
 
 
+class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    method: Literal["auto", "model", "ngram"] | None = "auto"  # ngram: all the sources but the draft model
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=31)] = 7
+    max_batch_size: Positive = 16
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, _help("a Hugging Face model name or a folder")] = DEFAULT_MODEL
     device: Annotated[Literal["auto", "cpu", "gpu"], _help("auto, cpu or gpu")] = "auto"
@@ -41,6 +47,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         _help("share of the GPU to fill (0.9); on CPU, share of free memory for the cache (0.5)"),
     ] = None
     enable_prefix_caching: Annotated[bool, _help("reuse the cache of prompts that start alike")] = True
+    quantization: Annotated[
+        Literal["wint8", "wint4"] | None, _help("wint8 or wint4 (the checkpoint's own weights)")
+    ] = None
+    speculative_config: Annotated[
+        Speculation, _help('how to draft tokens, as JSON; {"method": null} turns it off')
+    ] = Speculation()
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None, _help("kernel threads (one for each usable core)")
     ] = None
@@ -97,6 +109,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     default_stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...], _help("stop strings for requests that give none")
     ] = ()
+
+    @property
+    def speculates(self) -> bool:
+        return self.speculative_config.method is not None and self.splitwise_role != "prefill"
 
     @classmethod
     def checked(cls, **options: Any) -> "Config":

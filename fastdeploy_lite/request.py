@@ -214,8 +214,11 @@ class EngineStats(Struct, array_like=True):
     waiting: int = 0
     cache_usage: float = 0
     leases: int = 0
+    draft_ready: bool = True  # false only while the draft model is being built
     # Totals since the start.
     preemptions: int = 0
+    drafts: int = 0
+    accepted_drafts: int = 0
     pulled_blocks: int = 0
     missed_blocks: int = 0
     pull_seconds: float = 0

@@ -16,7 +16,16 @@ class Follower(Protocol):
     @property
     def ready(self) -> bool: ...
 
+    @property
+    def takes_drafts(self) -> bool: ...
+
     def mask(self) -> NDArray[np.uint32] | None: ...
+
+    def fixed_token(self) -> int | None: ...
+
+    def try_draft(self, token: int) -> bool: ...
+
+    def end_drafts(self) -> list[NDArray[np.uint32] | None]: ...
 
     def follow(self, output: TokenOutput) -> None: ...
 
@@ -40,8 +49,15 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # prefix hits at the first admission
     prompt_scores: list[Scores] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, for one step
+    followers: dict[int, int] = field(default_factory=dict)  # by the hash of the tokens before each
+    indexed: int = 0  # how many tokens `followers` has taken in
     answer_now: bool = False
     interruption: Interruption | None = None
+
+    def drafted_from(self, start: int) -> list[int]:
+        """The tokens and then the drafts, from this position on."""
+        return self.tokens[start:] + self.drafts[max(start - len(self.tokens), 0) :]
 
     def interrupt_if_due(self, now: float) -> bool:
         """Whether that has just happened. Only between steps, when every sampled token is known."""
@@ -63,9 +79,15 @@ class Sequence:
 class Chunk(NamedTuple):
     sequence: Sequence
     start: int
-    end: int
+    end: int  # past the known tokens if there are drafts
     admitted: bool  # its first step since, so its slot is yet to be filled
 
     @property
     def samples(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+        return self.end >= len(self.sequence.tokens)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether its one row is the token that the last step sampled."""
+        sequence = self.sequence
+        return not self.admitted and self.start + 1 == len(sequence.tokens) > len(sequence.request.prompt)

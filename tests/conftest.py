@@ -1,5 +1,7 @@
 """On a GPU host there is no Paddle, client or hub, so fixtures import those only when they are used."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -41,6 +43,8 @@ def paddle_device(target):
 
 @pytest.fixture
 def cpu_device(request):
+    if request.config.getoption("kernels"):
+        return CDevice("portable")
     return paddle_device(request.param)
 
 
@@ -64,6 +68,27 @@ def reference(request):
     from fastdeploy_lite.model_executor.ops.reference import ReferenceOps
 
     return ReferenceOps(paddle_device("portable"))
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """As if a pass cost the same for any number of rows and drafting were free, whatever the clock says."""
+    from fastdeploy_lite.spec_decode.estimates import Curve
+    from fastdeploy_lite.spec_decode.speculator import Speculator
+
+    def fixed(seconds):
+        curve = Curve((rows, seconds) for rows in range(1, 100))
+        return SimpleNamespace(known=lambda _: curve, record=lambda *_: None)
+
+    build = Speculator.__init__
+
+    def eager(speculator, runner):
+        build(speculator, runner)
+        speculator._costs, speculator._draft_costs = fixed(1), fixed(0)
+        if runner._draft_loader:
+            runner._draft_loader.join()
+
+    monkeypatch.setattr(Speculator, "__init__", eager)
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ struct Weight {
   Table<const uint8_t> bytes;
   int outputs;
   int inputs;
+  int bits;  // 16, or 8 or 4 if it is quantized
 };
 
 // An op derives from this and initializes each member from the next argument, so its declaration is at
@@ -86,8 +87,14 @@ class Arguments {
     return tables;
   }
 
+  int weight_bits(const char* name) {
+    const int bits = integer(name, 4, 4, 16);
+    require(bits != 12, name, "is out of range");
+    return bits;
+  }
+
   Weight weight(const char* name, int outputs = kAny, int inputs = kAny) {
-    const Weight given{table<const uint8_t>(name, 1), integer(name, 1), integer(name, 1)};
+    const Weight given{table<const uint8_t>(name, 1), integer(name, 1), integer(name, 1), weight_bits(name)};
     require((outputs == kAny || outputs == given.outputs) && (inputs == kAny || inputs == given.inputs), name,
             "has the wrong shape");
     return given;

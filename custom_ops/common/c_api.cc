@@ -27,6 +27,11 @@ constexpr auto list_ops(const std::variant<Kinds...>*) {
 
 constexpr auto kOps = list_ops(static_cast<const Op*>(nullptr));
 
+bool runs_beside_others(const Op& op) {
+  const Pack* pack = std::get_if<Pack>(&op);
+  return pack ? pack->in_background : std::holds_alternative<CopyBlocks>(op);
+}
+
 const std::vector<Target>& targets() {
   static const std::vector<Target> available = [] {
     std::vector<Target> found = cpu_targets();
@@ -54,7 +59,7 @@ const char* fd_run(int target, void* stream, int op, const FdArgument* arguments
     const fd::Op call = fd::kOps[op].read({arguments, count});
     static std::mutex threads_and_scratch;
     std::unique_lock<std::mutex> lock(threads_and_scratch, std::defer_lock);
-    if (!std::holds_alternative<fd::CopyBlocks>(call)) lock.lock();
+    if (!fd::runs_beside_others(call)) lock.lock();
     *result = fd::targets()[target].compute(call, stream);
     return nullptr;
   } catch (const std::exception& error) {

@@ -77,6 +77,9 @@ struct Pack : Arguments {
   static constexpr auto kName = "pack";
   Table<uint8_t> packed = table<uint8_t>("packed", 1);
   enum Joint { kJoined, kGated, kStacked } joint = Joint(integer("joint", 0, 1, kStacked));
+  int bits = weight_bits("bits");
+  // On the calling thread alone, beside other ops. Only for quantized weights on a CPU.
+  bool in_background = integer("in_background", 0, 1, bits < 16);
   std::vector<Table<const Bf16>> parts = remaining_tables<const Bf16>("parts");
   int inputs = parts[0].width;
 
@@ -292,6 +295,14 @@ struct Logits : Arguments {
   Table<float> logits = table<float>("logits", picks.count, head.outputs);
 };
 
+// Puts each pick's own token into its slot's history, where a later pick of the slot finds it.
+struct WriteDrafts : Arguments {
+  static constexpr auto kName = "write_drafts";
+  Table<const Pick> picks = records<const Pick>("picks");
+  Table<const Row> rows = table<const Row>("rows", kAny, 1);
+  Table<int32_t> history = table<int32_t>("history");
+};
+
 struct Sampling : Arguments {
   Table<const Pick> picks = records<const Pick>("picks");
   Table<const Markers> markers = table<const Markers>("markers", 1, 1);
@@ -328,6 +339,6 @@ struct Score : Arguments {
 
 using Op = std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, Upload, Download,
                         Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend, Project, LayerNorm, AddBias,
-                        AddGatedMlp, AddExperts, Logits, Sample, PostProcessNormal, Score>;
+                        AddGatedMlp, AddExperts, Logits, WriteDrafts, Sample, PostProcessNormal, Score>;
 
 }  // namespace fd

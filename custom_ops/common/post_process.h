@@ -16,6 +16,11 @@ FD_INLINE const uint32_t* mask_of(const Sample& op, int index, const Reply& repl
                                                                  : op.masks.row(op.mask_rows[index]);
 }
 
+FD_INLINE void write_draft(const WriteDrafts& op, int index) {
+  const Pick pick = op.picks[index];
+  op.history.row(pick.slot)[pick.length - 1] = op.rows[pick.row].token;
+}
+
 // Commits the picks of the slot whose first pick is `first`; for any other pick it does nothing. A later
 // pick counts only if the draft token that it was computed from is the token just committed.
 FD_INLINE void commit_slot(const Sampling& op, int first) {

@@ -1,6 +1,7 @@
 // How a token chooses its experts, for every device.
 #pragma once
 
+#include <float.h>
 #include <math.h>
 
 #include "ops.h"
@@ -13,22 +14,24 @@ struct Choice {
 };
 
 // Turns one row's router logits into its op.taken choices: the best by probability plus bias, weighted by
-// probability alone, and then the shared experts. It overwrites the logits.
-FD_INLINE void choose_experts(const AddExperts& op, const ExpertBank& bank, float* logits, Choice* choices) {
+// probability alone, and then the shared experts. It overwrites the logits and `scores`.
+FD_INLINE void choose_experts(const AddExperts& op, const ExpertBank& bank, float* __restrict logits,
+                              float* __restrict scores, Choice* choices) {
   const int experts = bank.gates.count;
   float peak = logits[0], total = 0, taken = 0;
   for (int e = 1; e < experts; ++e) peak = fmaxf(peak, logits[e]);
   for (int e = 0; e < experts; ++e) total += logits[e] = expf(logits[e] - peak);
+  // A NaN must not look like an expert that has been taken.
+  for (int e = 0; e < experts; ++e) scores[e] = fmaxf((logits[e] /= total) + bank.bias.data[e], -FLT_MAX);
   for (int place = 0; place < op.chosen; ++place) {
-    int best = -1;
-    float best_score = 0;
+    int best = 0;
+    float best_score = -INFINITY;
     for (int e = 0; e < experts; ++e) {
-      const float score = logits[e] / total + bank.bias.data[e];
-      if (!(logits[e] < 0) && (best < 0 || score > best_score)) best = e, best_score = score;
+      if (scores[e] > best_score) best = e, best_score = scores[e];
     }
-    choices[place] = {bank.first + best, logits[best] / total};
-    taken += choices[place].weight;
-    logits[best] = -1;
+    choices[place] = {bank.first + best, logits[best]};
+    taken += logits[best];
+    scores[best] = -INFINITY;
   }
   for (int place = 0; op.normalize && place < op.chosen; ++place)
     choices[place].weight /= fmaxf(taken, 1e-12f);

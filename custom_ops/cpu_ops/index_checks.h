@@ -39,6 +39,14 @@ inline void check_indices(const Logits& op) {
   for (int i = 0; i < op.picks.count; ++i) require_index(op.picks[i].row, op.hidden.count, "a picked row");
 }
 
+inline void check_indices(const WriteDrafts& op) {
+  for (int i = 0; i < op.picks.count; ++i) {
+    require_index(op.picks[i].row, op.rows.count, "a picked row");
+    require_index(op.picks[i].slot, op.history.count, "a slot");
+    require_index(op.picks[i].length - 1, op.history.width, "a length");
+  }
+}
+
 inline void check_indices(const Sampling& op) {
   for (int i = 0; i < op.picks.count; ++i) {
     require_index(op.picks[i].slot, op.slots.count, "a slot");

@@ -19,6 +19,15 @@ FD_INLINE Bytes look_up(Bytes table, Bytes codes) {
 FD_INLINE Words zip_first(Bytes a, Bytes b) { return Words(_mm256_unpacklo_epi8(__m256i(a), __m256i(b))); }
 FD_INLINE Words zip_second(Bytes a, Bytes b) { return Words(_mm256_unpackhi_epi8(__m256i(a), __m256i(b))); }
 
+// The weights' signs move to the inputs, so that a pair of products cannot saturate.
+constexpr int kLevelBias = 0;
+constexpr int kIntegerRows = 4;
+FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)),
+                                             _mm256_sign_epi8(__m256i(inputs), __m256i(weights)));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
 #include "kernels/fp32_inputs.h"
 
 #include "kernels/all.h"

@@ -4,7 +4,7 @@
 
 #include "target.h"
 
-FD_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
+FD_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,fma")
 namespace fd::avx512_bf16 {
 
 constexpr int kLanes = 16;
@@ -19,10 +19,21 @@ FD_INLINE Bytes look_up(Bytes table, Bytes codes) {
 FD_INLINE Words zip_first(Bytes a, Bytes b) { return Words(_mm512_unpacklo_epi8(__m512i(a), __m512i(b))); }
 FD_INLINE Words zip_second(Bytes a, Bytes b) { return Words(_mm512_unpackhi_epi8(__m512i(a), __m512i(b))); }
 
+// The instruction wants one side unsigned.
+constexpr int kLevelBias = 128;
+constexpr int kIntegerRows = 6;
+FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+}
+
 using Input = Bf16;
 constexpr int kPasses = 1;
 
 FD_INLINE void store_inputs(Input* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+
+FD_INLINE Floats load_inputs(const Input* from) {
+  return Floats(__builtin_convertvector(load<VectorOf<Bf16, 32>::Type>(from), Words) << 16);
+}
 
 FD_INLINE Floats multiply_add(Floats sum, Words weights, const Input* pair, int /*pass*/) {
   return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(_mm512_set1_epi32(load<int32_t>(pair))));

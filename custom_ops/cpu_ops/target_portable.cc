@@ -37,6 +37,15 @@ FD_INLINE Words zip(Bytes a, Bytes b) {
 FD_INLINE Words zip_first(Bytes a, Bytes b) { return zip<0>(a, b); }
 FD_INLINE Words zip_second(Bytes a, Bytes b) { return zip<8>(a, b); }
 
+constexpr int kLevelBias = 0;
+constexpr int kIntegerRows = 4;
+FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
+  using Shorts = VectorOf<int16_t, sizeof(Bytes)>::Type;
+  const auto even = [](Bytes bytes) FD_ALWAYS { return Shorts(Words(bytes) << 8) >> 8; };
+  const Ints pairs = Ints(even(weights) * even(inputs) + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));
+  return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+}
+
 #include "kernels/fp32_inputs.h"
 
 #include "kernels/all.h"

@@ -39,8 +39,9 @@ int64_t run_checked(const Op& op, void* /*stream*/) {
 std::vector<Target> cpu_targets() {
   std::vector<Target> targets;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     targets.push_back({"avx512_bf16", run_checked<avx512_bf16::compute>});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

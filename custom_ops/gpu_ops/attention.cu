@@ -1,9 +1,10 @@
 // Paged grouped-query attention on the tensor cores, with an online softmax.
 //
-// A block of four warps streams a sequence's keys and values through shared memory, 64 tokens at a time.
+// A block of four warps streams a sequence's keys and values through shared memory, in tiles of four pages of
+// 16 tokens. Each warp fetches one of the pages.
 // The query heads that share a KV head are rows of one product.
 //   - Prefill: each warp has 16 of the block's 64 queries, and reads all 64 tokens.
-//   - Decode: all warps have the one token's queries, and 16 of the tokens each. The context is also split
+//   - Decode: all warps have the one token's queries, and each reads its own page. The context is also split
 //     over blocks, so that a few sequences fill the GPU, and a second kernel merges the splits.
 // Launch shapes depend only on the number of rows, so a graph holds for any context length.
 #include "kv_cache.cuh"
@@ -13,40 +14,70 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kTileTokens = 64;
+constexpr int kPageTokens = 16;
+constexpr int kTileTokens = kWarps * kPageTokens;
 constexpr int kWarpQueries = 16;
+constexpr int kRunStages = 2;
+constexpr int kSplitStages = 3;
 constexpr int kMostSplits = 32;
 constexpr float kNoScore = -1e30f;  // finite, so that no difference of two is NaN
 
-// Dim is the head's size rounded up; the rest is zeros. The padding keeps rows in different banks.
+// Dim is the head's size rounded up; the rest is zeros.
 template <int Dim>
 struct KvTile {
-  Bf16 keys[kTileTokens][Dim + 8];
-  Bf16 values[kTileTokens][Dim + 8];
-};
+  uint4 pieces[2][kTileTokens][Dim / 8];
 
-struct Context {
-  int first_block;
-  int kv_head;
-  int start;
-  int end;
-};
-
-template <int Dim>
-__device__ __forceinline__ void request_tile(const Attend& op, const Context& context, int start,
-                                             KvTile<Dim>& tile) {
-  constexpr int kPieces = Dim / 8;
-  const int at = threadIdx.x % kPieces * 8;
-  FD_UNROLL for (int token = threadIdx.x / kPieces, i = 0; i < kTileTokens * kPieces / kThreads;
-                 ++i, token += kThreads / kPieces) {
-    // Past the end lie stale values, which a weight of 0 would not hide if they were NaN.
-    const bool real = start + token < context.end && at < op.head_dim;
-    const Bf16* key =
-        real ? key_of(op, context.first_block, context.kv_head, start + token) + at : op.cache.data;
-    copy_async(&tile.keys[token][at], key, real);
-    copy_async(&tile.values[token][at], key + key_to_value(op), real);
+  // Eight dimensions of a key or a value. Tokens that are read together lie in different banks.
+  __device__ __forceinline__ uint4* at(bool value, int token, int piece) {
+    return &pieces[value][token][piece ^ token % 8];
   }
-}
+};
+
+// A warp's pages of some of a sequence's tokens, on their way to shared memory.
+template <int Dim, int Stages>
+class PageStream {
+ public:
+  __device__ __forceinline__ PageStream(const Attend& op, int first_block, int kv_head, int start, int end)
+      : start(start), end(end), op_(op), first_block_(first_block), kv_head_(kv_head) {
+    look_up(0);
+  }
+
+  __device__ __forceinline__ KvTile<Dim>& tile(int index) const {
+    return static_cast<KvTile<Dim>*>(dynamic_shared())[index % Stages];
+  }
+
+  __device__ __forceinline__ void request(int index, bool once) {
+    constexpr int kPieces = Dim / 8;
+    const int lane = threadIdx.x % kWarp, first = threadIdx.x / kWarp * kPageTokens, piece = lane % kPieces;
+    if (start + index * kTileTokens < end) {
+      if (index && index % kWarp == 0) look_up(index);
+      const Bf16* page = op_.cache.data + __shfl_sync(kAllLanes, offset_, index % kWarp);
+      FD_UNROLL for (int i = 0; i < kPageTokens; i += kWarp / kPieces) {
+        // Past the end lie stale values, which a weight of 0 would not hide if they were NaN.
+        const int token = i + lane / kPieces;
+        const bool real = start + index * kTileTokens + first + token < end && 8 * piece < op_.head_dim;
+        const Bf16* key = page + (real ? token * op_.head_dim + 8 * piece : 0);
+        copy_async(tile(index).at(false, first + token, piece), key, real, once);
+        copy_async(tile(index).at(true, first + token, piece), key + key_to_value(op_), real, once);
+      }
+    }
+    end_copy_group();
+  }
+
+  const int start, end;
+
+ private:
+  // Each lane finds the page of one of the next 32 tiles, so that a request waits for no load.
+  __device__ __forceinline__ void look_up(int first_index) {
+    const int position =
+        start + (first_index + threadIdx.x % kWarp) * kTileTokens + threadIdx.x / kWarp * kPageTokens;
+    offset_ = position < end ? key_of(op_, first_block_, kv_head_, position) - op_.cache.data : 0;
+  }
+
+  const Attend& op_;
+  const int first_block_, kv_head_;
+  long long offset_;
+};
 
 // A warp's 16 queries. A lane has queries g and g + 8, which `half` chooses between; see mma().
 template <int Dim>
@@ -68,35 +99,36 @@ struct Queries {
   }
 
   template <int Tokens>
-  __device__ __forceinline__ void absorb(const KvTile<Dim>& tile, int first_token, int position,
-                                         float scale) {
+  __device__ __forceinline__ void absorb(KvTile<Dim>& tile, int first_token, int position, float scale) {
     const int lane = threadIdx.x % kWarp;
     float scores[Tokens / 8][4] = {};
     uint32_t words[4];
     FD_UNROLL for (int piece = 0; piece < Dim / 16; ++piece) {
       FD_UNROLL for (int run = 0; run < Tokens / 16; ++run) {
-        load_matrices<false>(
-            words,
-            &tile.keys[first_token + 16 * run + lane / 16 * 8 + lane % 8][16 * piece + lane / 8 % 2 * 8]);
+        load_matrices<false>(words, tile.at(false, first_token + 16 * run + lane / 16 * 8 + lane % 8,
+                                            2 * piece + lane / 8 % 2));
         mma(scores[2 * run], fragments[piece], words[0], words[1]);
         mma(scores[2 * run + 1], fragments[piece], words[2], words[3]);
       }
     }
     FD_UNROLL for (int half = 0; half < 2; ++half) {
-      float highest = peak[half];
-      FD_UNROLL for (int i = 0; i < Tokens / 4; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score = position + i / 2 * 8 + lane % 4 * 2 + i % 2 <= last_seen[half] ? score * scale : -INFINITY;
-        highest = fmaxf(highest, score);
+      if (position + Tokens - 1 > last_seen[half]) {
+        FD_UNROLL for (int i = 0; i < Tokens / 4; ++i) {
+          if (position + i / 2 * 8 + lane % 4 * 2 + i % 2 > last_seen[half])
+            scores[i / 2][2 * half + i % 2] = -INFINITY;
+        }
       }
-      highest = reduce_lanes<4>(highest, Largest());
-      const float fade = exp2f(peak[half] - highest);
+      float highest = -INFINITY;
+      FD_UNROLL for (int i = 0; i < Tokens / 4; ++i) highest =
+          fmaxf(highest, scores[i / 2][2 * half + i % 2]);
+      highest = fmaxf(peak[half], scale * reduce_lanes<4>(highest, Largest()));
+      const float fade = fast_exp2(peak[half] - highest);
       peak[half] = highest;
       total[half] *= fade;
       FD_UNROLL for (int i = 0; i < Dim / 4; ++i) values[i / 2][2 * half + i % 2] *= fade;
       FD_UNROLL for (int i = 0; i < Tokens / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = exp2f(score - highest);
+        score = fast_exp2(score * scale - highest);
         total[half] += score;
       }
     }
@@ -105,25 +137,25 @@ struct Queries {
       const uint32_t weights[4] = {pack_bf16(left[0], left[1]), pack_bf16(left[2], left[3]),
                                    pack_bf16(right[0], right[1]), pack_bf16(right[2], right[3])};
       FD_UNROLL for (int piece = 0; piece < Dim / 16; ++piece) {
-        load_matrices<true>(words,
-                            &tile.values[first_token + 16 * run + lane % 16][16 * piece + lane / 16 * 8]);
+        load_matrices<true>(words, tile.at(true, first_token + 16 * run + lane % 16, 2 * piece + lane / 16));
         mma(values[2 * piece], weights, words[0], words[1]);
         mma(values[2 * piece + 1], weights, words[2], words[3]);
       }
     }
   }
 
-  // Absorbs `Tokens` tokens of each tile from `first_token` on, while the next tile is on its way.
-  template <int Tokens>
-  __device__ __forceinline__ void attend_over(const Attend& op, const Context& context, int first_token) {
-    KvTile<Dim>* tiles = static_cast<KvTile<Dim>*>(dynamic_shared());
-    const float scale = 1.44269504f * rsqrtf(op.head_dim);
-    request_tile(op, context, context.start, tiles[0]);
-    for (int start = context.start, turn = 0; start < context.end; start += kTileTokens, turn ^= 1) {
-      await_copies();
-      __syncthreads();
-      if (start + kTileTokens < context.end) request_tile(op, context, start + kTileTokens, tiles[turn ^ 1]);
-      absorb<Tokens>(tiles[turn], first_token, start + first_token, scale);
+  // Absorbs whole tiles, or the warp's own pages, while the next are on their way. The first must be
+  // requested.
+  template <int Tokens, int Stages>
+  __device__ __forceinline__ void attend_over(PageStream<Dim, Stages>& pages, int head_dim) {
+    constexpr bool kAlone = Tokens == kPageTokens;
+    const int first_token = kAlone ? threadIdx.x / kWarp * kPageTokens : 0;
+    const float scale = 1.44269504f * rsqrtf(head_dim);
+    for (int start = pages.start, index = 0; start < pages.end; start += kTileTokens, ++index) {
+      await_copies<Stages - 2>();
+      kAlone ? __syncwarp() : __syncthreads();
+      pages.request(index + Stages - 1, kAlone && ONCE);
+      absorb<Tokens>(pages.tile(index), first_token, start + first_token, scale);
     }
     FD_UNROLL for (int half = 0; half < 2; ++half) total[half] = reduce_lanes<4>(total[half], Sum());
   }
@@ -147,8 +179,16 @@ __global__ void __launch_bounds__(kThreads) attend_runs(Attend op, int lone_rows
   const int run = kWarps * kWarpQueries / group;
   const Row row = op.rows[first_row];
   if (row.position % run && first_row > lone_rows && next_row_follows(op.rows, first_row - 1)) return;
-  int rows = 1;
-  while ((row.position + rows) % run && next_row_follows(op.rows, first_row + rows - 1)) ++rows;
+  int rows = 0;
+  for (uint32_t lasts = 0; !lasts; rows += lasts ? __ffs(lasts) : kWarp) {
+    const int index = rows + threadIdx.x % kWarp;
+    lasts = __ballot_sync(
+        kAllLanes, (row.position + index + 1) % run == 0 || !next_row_follows(op.rows, first_row + index));
+  }
+  PageStream<Dim, kRunStages> pages(op, row.first_block, kv_head, 0,
+                                    op.causal ? row.position + rows : op.rows.count);
+  take_turn();
+  for (int index = 0; index < kRunStages - 1; ++index) pages.request(index, false);
 
   const int first_query = threadIdx.x / kWarp * kWarpQueries + threadIdx.x % kWarp / 4;
   Queries<Dim> queries;
@@ -158,8 +198,7 @@ __global__ void __launch_bounds__(kThreads) attend_runs(Attend op, int lone_rows
     const float* query = token < rows ? op.qkv.row(first_row + token) + head * op.head_dim : nullptr;
     queries.load(half, query, op.head_dim, op.causal ? row.position + token : op.rows.count - 1);
   }
-  queries.template attend_over<kTileTokens>(
-      op, {row.first_block, kv_head, 0, op.causal ? row.position + rows : op.rows.count}, 0);
+  queries.template attend_over<kTileTokens>(pages, op.head_dim);
   FD_UNROLL for (int half = 0; half < 2; ++half) {
     const int token = (first_query + 8 * half) / group,
               head = kv_head * group + (first_query + 8 * half) % group;
@@ -186,9 +225,9 @@ struct Merged {
 template <int Dim>
 __device__ __forceinline__ Merged merge(const Partial<Dim>* partials, int count, int dimension) {
   Merged merged{0, kNoScore, 0};
-  for (int i = 0; i < count; ++i) merged.peak = fmaxf(merged.peak, partials[i].peak);
-  for (int i = 0; i < count; ++i) {
-    const float fade = exp2f(partials[i].peak - merged.peak);
+  FD_UNROLL_BY(8) for (int i = 0; i < count; ++i) merged.peak = fmaxf(merged.peak, partials[i].peak);
+  FD_UNROLL_BY(8) for (int i = 0; i < count; ++i) {
+    const float fade = fast_exp2(partials[i].peak - merged.peak);
     merged.value += partials[i].values[dimension] * fade;
     merged.total += partials[i].total * fade;
   }
@@ -205,8 +244,11 @@ __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>
   const int split = blockIdx.x, splits = gridDim.x, kv_head = blockIdx.y, group = op.heads / op.kv_heads;
   const Row row = op.rows[blockIdx.z];
   const int length = row.position + 1, tokens = split_tokens(length, splits);
-  const Context context{row.first_block, kv_head, split * tokens, min(length, (split + 1) * tokens)};
-  if (context.start >= length) return;
+  if (split * tokens >= length) return;
+  PageStream<Dim, kSplitStages> pages(op, row.first_block, kv_head, split * tokens,
+                                      min(length, (split + 1) * tokens));
+  take_turn();
+  for (int index = 0; index < kSplitStages - 1; ++index) pages.request(index, ONCE);
 
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4;
   Queries<Dim> queries;
@@ -215,7 +257,7 @@ __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>
     const float* values = op.qkv.row(blockIdx.z) + (kv_head * group + query) * op.head_dim;
     queries.load(half, query < group ? values : nullptr, op.head_dim, row.position);
   }
-  queries.template attend_over<kTileTokens / kWarps>(op, context, warp * kTileTokens / kWarps);
+  queries.template attend_over<kPageTokens>(pages, op.head_dim);
 
   __syncthreads();  // the tiles' memory now becomes [query][warp]
   static_assert(kWarpQueries * kWarps * sizeof(Partial<Dim>) <= 2 * sizeof(KvTile<Dim>));
@@ -229,6 +271,10 @@ __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>
   for (int i = threadIdx.x; i < group * op.head_dim; i += kThreads) {
     const int query = i / op.head_dim, dimension = i % op.head_dim;
     const Merged merged = merge(of_warps + query * kWarps, kWarps, dimension);
+    if (splits == 1) {
+      op.context.row(blockIdx.z)[kv_head * group * op.head_dim + i] = merged.value / merged.total;
+      continue;
+    }
     Partial<Dim>& out = partials[(int64_t(blockIdx.z) * op.heads + kv_head * group + query) * splits + split];
     out.values[dimension] = merged.value;
     if (dimension == 0) out.peak = merged.peak, out.total = merged.total;
@@ -239,48 +285,36 @@ template <int Dim>
 __global__ void merge_splits(Attend op, const Partial<Dim>* partials, int splits) {
   const int head = blockIdx.x, row = blockIdx.y, length = op.rows[row].position + 1;
   const int used = ceil_div(length, split_tokens(length, splits));
+  take_turn();
   const Merged merged = merge(partials + (int64_t(row) * op.heads + head) * splits, used, threadIdx.x);
   op.context.row(row)[head * op.head_dim + threadIdx.x] = merged.value / merged.total;
 }
 
-// Returns how many multiprocessors there are.
-template <int Dim>
-int prepare() {
-  const int bytes = 2 * sizeof(KvTile<Dim>);
-  check(cudaFuncSetAttribute(attend_runs<Dim>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  check(cudaFuncSetAttribute(attend_split<Dim>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  int device, processors;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  return processors;
-}
-
 template <int Dim>
 void attend(const Attend& op, cudaStream_t stream) {
-  static const int processors = prepare<Dim>();
-  const int shared = 2 * sizeof(KvTile<Dim>);
   const int lone_rows = op.heads / op.kv_heads <= kWarpQueries ? op.lone_rows : 0;
   if (lone_rows > 0) {
     static Scratch<Partial<Dim>> scratch;
-    const int splits = std::clamp(3 * processors / (lone_rows * op.kv_heads), 1, kMostSplits);
+    const int splits = std::clamp(tune("SPLIT", 2) * multiprocessors() / (lone_rows * op.kv_heads), 1,
+                                  tune("MOST", kMostSplits));
     Partial<Dim>* partials = scratch.get(size_t(lone_rows) * op.heads * splits);
-    start_kernel(attend_split<Dim>, dim3(splits, op.kv_heads, lone_rows), kThreads, shared, stream, op,
-                 partials);
-    launch(merge_splits<Dim>, dim3(op.heads, lone_rows), op.head_dim, stream, op, partials, splits);
+    launch_early(attend_split<Dim>, dim3(splits, op.kv_heads, lone_rows), kThreads,
+                 kSplitStages * sizeof(KvTile<Dim>), stream, op, partials);
+    if (splits > 1)
+      launch_early(merge_splits<Dim>, dim3(op.heads, lone_rows), op.head_dim, 0, stream, op, partials,
+                   splits);
   }
   if (op.rows.count > lone_rows) {
-    start_kernel(attend_runs<Dim>, dim3(op.kv_heads, op.rows.count - lone_rows), kThreads, shared, stream, op,
-                 lone_rows);
-    check(cudaGetLastError());
+    launch_early(attend_runs<Dim>, dim3(op.kv_heads, op.rows.count - lone_rows), kThreads,
+                 kRunStages * sizeof(KvTile<Dim>), stream, op, lone_rows);
   }
 }
 
 }  // namespace
 
 void run(const Attend& op, cudaStream_t stream) {
-  require(op.head_dim <= 128, "head_dim", "over 128 is not implemented on the GPU");
-  require(op.heads / op.kv_heads <= kWarps * kWarpQueries, "a group",
-          "of over 64 heads is not implemented on the GPU");
+  static_assert(kWarps * kWarpQueries == kMostGroup);
+  require_supported(op);
   op.head_dim <= 64 ? attend<64>(op, stream) : attend<128>(op, stream);
 }
 

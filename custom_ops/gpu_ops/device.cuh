@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "../common/targets.h"
 #include "platform.cuh"
@@ -16,11 +17,59 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+#ifndef ONCE  // TUNE
+#define ONCE true
+#endif
+inline int tune(const char* name, int otherwise) {
+  return getenv(name) ? atoi(getenv(name)) : otherwise;
+}  // TUNE
+
+template <auto Attribute>
+int device_attribute() {
+  static const int value = [] {
+    int device, found;
+    check(cudaGetDevice(&device));
+    check(cudaDeviceGetAttribute(&found, Attribute, device));
+    return found;
+  }();
+  return value;
+}
+
+inline int most_shared_bytes() { return device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(); }
+inline int multiprocessors() { return device_attribute<cudaDevAttrMultiProcessorCount>(); }
+
 template <class... Parameters, class... Values>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
             const Values&... values) {
-  start_kernel(kernel, grid, threads, 0, stream, values...);
-  check(cudaGetLastError());
+  check(start_kernel(kernel, grid, threads, 0, false, stream, values...));
+}
+
+template <class... Parameters, class... Values>
+void launch_with_shared(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes, bool early,
+                        cudaStream_t stream, const Values&... values) {
+  static std::map<const void*, int> allowed_bytes;
+  if (int& allowed = allowed_bytes.try_emplace(reinterpret_cast<const void*>(kernel), -1).first->second;
+      allowed < shared_bytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, allowed = shared_bytes));
+    // Kernels can share a multiprocessor only if they split its memory alike between cache and shared.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
+  }
+  check(start_kernel(kernel, grid, threads, shared_bytes, early, stream, values...));
+}
+
+// From Hopper on, this kernel starts while those before it run, so memory stays busy between them. Until it
+// calls take_turn(), it may read only weights and what the host uploaded, and write nothing.
+template <class... Parameters, class... Values>
+void launch_early(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
+                  cudaStream_t stream, const Values&... values) {
+  const bool early = device_attribute<cudaDevAttrComputeCapabilityMajor>() >= 9 && tune("PDL", 1);
+  launch_with_shared(kernel, grid, threads, shared_bytes, early, stream, values...);
+}
+
+__device__ __forceinline__ void take_turn() {
+  let_next_kernel_start();
+  await_last_kernel();
 }
 
 // Device memory that only grows. An outgrown allocation is kept, because a graph may still point at it.
@@ -91,6 +140,7 @@ void run(const AddBias& op, cudaStream_t stream);
 void run(const AddGatedMlp& op, cudaStream_t stream);
 void run(const AddExperts& op, cudaStream_t stream);
 void run(const Logits& op, cudaStream_t stream);
+void run(const WriteDrafts& op, cudaStream_t stream);
 void run(const Sample& op, cudaStream_t stream);
 void run(const PostProcessNormal& op, cudaStream_t stream);
 void run(const Score& op, cudaStream_t stream);

@@ -1,21 +1,27 @@
-// A mixture of experts, with no round trip to the host, so that it can be in a graph. Every expert has
-// blocks, and those of an expert that no row chose return without reading its weights.
+// A mixture of experts, with no round trip to the host, so that it can be in a graph. There are blocks for as
+// many experts as could be chosen, and only the chosen ones' weights are read.
 #include "../common/routing.h"
 #include "few_rows.cuh"
+#include "many_rows.cuh"
 
 namespace fd::cuda {
 namespace {
+
+// Blocks share out the rows of an expert that has more than its share.
+constexpr int kRowLanes = 4;
 
 // A seat is one of a row's choices: row * taken + place. An expert's lists have room for every row.
 struct Routes {
   Choice* choices;  // by seat
   int* counts;      // by expert
+  int* busy_count;  // by bank: how many of its experts were chosen
+  int* busy;        // and which, from the bank's first place on
   Pick* rows;       // [expert][index].row is the row
   Pick* seats;      // and here the seat
 };
 
-__global__ void route(AddExperts op, Routes routes) {
-  __shared__ float logits[kMaxExperts];
+__global__ void __launch_bounds__(1024) route(AddExperts op, Routes routes) {
+  __shared__ float logits[kMaxExperts], scores[kMaxExperts];
   const int row = blockIdx.x, width = op.hidden.width;
   const float* hidden = op.hidden.row(row);
   const ExpertBank bank = op.bank_of(row);
@@ -24,36 +30,80 @@ __global__ void route(AddExperts op, Routes routes) {
   const float scale = rsqrtf(reduce_block(squares, Sum()) / width + op.epsilon);
   for (int e = threadIdx.x / kWarp; e < bank.gates.count; e += blockDim.x / kWarp) {
     float sum = 0;
+    FD_UNROLL_BY(8)
     for (int i = threadIdx.x % kWarp; i < width; i += kWarp)
       sum += hidden[i] * op.norm.data[i] * bank.gates.row(e)[i];
     sum = reduce_lanes<kWarp>(sum, Sum());
     if (threadIdx.x % kWarp == 0) logits[e] = sum * scale;
   }
   __syncthreads();
-  if (threadIdx.x > 0) return;
-  choose_experts(op, bank, logits, routes.choices + row * op.taken);
-  for (int seat = row * op.taken; seat < (row + 1) * op.taken; ++seat) {
-    const int expert = routes.choices[seat].expert,
-              at = expert * op.count + atomicAdd(routes.counts + expert, 1);
-    routes.rows[at].row = row, routes.seats[at].row = seat;
+  if (threadIdx.x == 0) choose_experts(op, bank, logits, scores, routes.choices + row * op.taken);
+  __syncthreads();
+  for (int seat = row * op.taken + threadIdx.x; seat < (row + 1) * op.taken; seat += blockDim.x) {
+    const int expert = routes.choices[seat].expert, index = atomicAdd(routes.counts + expert, 1);
+    routes.rows[expert * op.count + index].row = row, routes.seats[expert * op.count + index].row = seat;
+    const bool vision = expert >= op.text.experts;
+    if (index == 0) routes.busy[vision * op.text.experts + atomicAdd(routes.busy_count + vision, 1)] = expert;
   }
 }
 
-// Each expert's rows, a few at a time, times its slice of `weight`. Results go to their seats.
-__global__ void __launch_bounds__(kFewThreads)
-    multiply_by_experts(Inputs inputs, Matrix weight, Routes routes, float* out, int out_width, bool gated) {
-  const int expert = blockIdx.y, count = routes.counts[expert], capacity = inputs.count;
-  weight.outputs /= gridDim.y;
-  weight.data = weight.row(expert * weight.outputs);
-  for (int first = 0; first < count; first += kFewRows) {
-    const int at = expert * capacity + first;
-    inputs.picks = (gated ? routes.rows : routes.seats) + at;
-    inputs.count = min(kFewRows, count - first);
-    multiply_tile(inputs, weight, out_width, gated, [&](int token, int column, float value) {
-      out[int64_t(routes.seats[at + token].row) * out_width + column] = value;
-    });
-    __syncthreads();
+// One bank's gate and up, or its down.
+struct ExpertProduct {
+  Inputs inputs;
+  Matrix weight;
+  Routes routes;
+  int first_expert, experts, capacity;
+  float* out;  // by seat
+  int out_width;
+  bool gated;
+
+  // Calls multiply(inputs, weight, emit) for this block's share of its expert's rows, `rows` at a time.
+  template <class Multiply>
+  __device__ __forceinline__ void for_rows(int rows, Multiply multiply) const {
+    if (int(blockIdx.z) >= routes.busy_count[first_expert > 0]) return;
+    const int expert = routes.busy[first_expert + blockIdx.z];
+    const Pick* seats = routes.seats + expert * capacity;
+    Inputs own = inputs;
+    own.picks = gated ? routes.rows + expert * capacity : seats, own.count = routes.counts[expert];
+    for (int first = blockIdx.x * rows; first < own.count; first += gridDim.x * rows) {
+      multiply(own.from(first, rows), weight.part(expert - first_expert, experts),
+               [&](int token, int column, float value) {
+                 out[int64_t(seats[first + token].row) * out_width + column] = value;
+               });
+      __syncthreads();
+    }
   }
+};
+
+template <int Bits>
+__global__ void __launch_bounds__(kFewThreads, kFewBlocks)
+    multiply_few_by_experts(ExpertProduct product, FewRowsPlan plan) {
+  product.for_rows(plan.rows, [&](const Inputs& inputs, const Matrix& weight, auto emit) {
+    multiply_outputs<Bits>(inputs, weight, plan, product.out_width, emit);
+  });
+}
+
+__global__ void __launch_bounds__(kManyThreads) multiply_many_by_experts(ExpertProduct product) {
+  product.for_rows(kManyRows, [&](const Inputs& inputs, const Matrix& weight, auto emit) {
+    multiply_gathered(inputs, weight, blockIdx.y, product.out_width, product.gated, emit);
+  });
+}
+
+void multiply_by_experts(ExpertProduct product, int seats, cudaStream_t stream) {
+  const int busy = std::min(seats, product.experts), outputs = product.weight.outputs / product.experts;
+  if (product.weight.bits == 16 && product.capacity > tune("MANY", 2) * kFewRows) {
+    const dim3 grid(std::min(ceil_div(product.capacity, kManyRows), tune("LANES", kRowLanes)),
+                    ceil_div(outputs, kManyColumns), busy);
+    product.inputs = stage(product.inputs, stream);
+    return launch_with_shared(multiply_many_by_experts, grid, kManyThreads, kManySharedBytes, false, stream,
+                              product);
+  }
+  plan_few_rows(product.capacity, product.weight, outputs, product.gated ? kGateRun : 8,
+                [&](auto bits, FewRowsPlan plan) {
+                  launch_with_shared(multiply_few_by_experts<bits.value>,
+                                     dim3(1, plan.blocks(ceil_div(busy, tune("MOEB", 4))), busy), kFewThreads,
+                                     plan.shared_bytes, false, stream, product, plan);
+                });
 }
 
 __global__ void combine(AddExperts op, Routes routes, const float* results) {
@@ -61,7 +111,7 @@ __global__ void combine(AddExperts op, Routes routes, const float* results) {
   if (i >= op.hidden.width) return;
   float sum = 0;
   for (int seat = row * op.taken; seat < (row + 1) * op.taken; ++seat) {
-    sum += routes.choices[seat].weight * results[seat * op.hidden.width + i];
+    sum += routes.choices[seat].weight * results[int64_t(seat) * op.hidden.width + i];
   }
   op.hidden.row(row)[i] += sum;
 }
@@ -70,29 +120,32 @@ __global__ void combine(AddExperts op, Routes routes, const float* results) {
 void run_bank(const AddExperts& op, const ExpertBank& bank, Routes routes, float* results,
               cudaStream_t stream) {
   static Scratch<float> scratch;
-  const int width = op.hidden.width, inner = bank.down.inputs;
-  float* gated = scratch.get(size_t(op.count) * op.taken * inner);
-  routes.counts += bank.first, routes.rows += bank.first * op.count, routes.seats += bank.first * op.count;
-  launch(multiply_by_experts, dim3(ceil_div(inner, 8), bank.experts), kFewThreads, stream,
-         Inputs{op.hidden.data, op.count, width, op.norm.data, op.epsilon}, Matrix(bank.gate_up), routes,
-         gated, inner, true);
-  launch(multiply_by_experts, dim3(ceil_div(width, 16), bank.experts), kFewThreads, stream,
-         Inputs{gated, op.count, inner}, Matrix(bank.down), routes, results, width, false);
+  const int width = op.hidden.width, inner = bank.down.inputs, seats = op.count * op.taken;
+  float* gated = scratch.get(size_t(seats) * inner);
+  const auto multiply = [&](const Inputs& inputs, const Weight& weight, float* out, int out_width) {
+    multiply_by_experts(
+        {inputs, Matrix(weight), routes, bank.first, bank.experts, op.count, out, out_width, out == gated},
+        seats, stream);
+  };
+  multiply({op.hidden.data, op.count, width, op.norm.data, op.epsilon}, bank.gate_up, gated, inner);
+  multiply({gated, seats, inner}, bank.down, results, width);
 }
 
 }  // namespace
 
 void run(const AddExperts& op, cudaStream_t stream) {
   static Scratch<Choice> choices;
-  static Scratch<int> counts;
+  static Scratch<int> count_scratch, busy;
   static Scratch<Pick> rows, seats;
   static Scratch<float> result_scratch;
   const int width = op.hidden.width;
   const size_t all_seats = size_t(op.count) * op.taken, listed = size_t(op.count) * op.experts;
-  const Routes routes{choices.get(all_seats), counts.get(op.experts), rows.get(listed), seats.get(listed)};
+  int* counts = count_scratch.get(op.experts + 2);
+  const Routes routes{choices.get(all_seats), counts,           counts + op.experts,
+                      busy.get(op.experts),   rows.get(listed), seats.get(listed)};
   float* results = result_scratch.get(all_seats * width);
-  check(cudaMemsetAsync(routes.counts, 0, op.experts * sizeof(int), stream));
-  launch(route, op.count, 256, stream, op, routes);
+  check(cudaMemsetAsync(counts, 0, (op.experts + 2) * sizeof(int), stream));
+  launch(route, op.count, std::clamp(op.text.gates.count, 1, kWarp) * kWarp, stream, op, routes);
   run_bank(op, op.text, routes, results, stream);
   if (op.vision.experts) run_bank(op, op.vision, routes, results, stream);
   launch(combine, dim3(op.count, ceil_div(width, 256)), 256, stream, op, routes, results);

@@ -8,14 +8,42 @@
 #include <cuda_runtime.h>
 #include <stdint.h>
 
-#define FD_UNROLL _Pragma("unroll")
+#ifdef __CUDA_ARCH__
+#define FD_PRAGMA(text) _Pragma(#text)
+#else
+#define FD_PRAGMA(text)
+#endif
+#define FD_OUT_OF_LINE __noinline__
+#define FD_UNROLL FD_PRAGMA(unroll)
+#define FD_UNROLL_BY(count) FD_PRAGMA(unroll count)
 
 namespace fd::cuda {
 
+// An `early` kernel may start while the one before it is running.
 template <class... Parameters, class... Arguments>
-void start_kernel(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
-                  cudaStream_t stream, const Arguments&... arguments) {
-  kernel<<<grid, threads, shared_bytes, stream>>>(arguments...);
+cudaError_t start_kernel(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes,
+                         bool early, cudaStream_t stream, const Arguments&... arguments) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &overlap, early};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 __device__ __forceinline__ void* dynamic_shared() {
@@ -65,13 +93,33 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], const void* 
 }
 
 // Starts a copy of 16 bytes to shared memory, or of zeros unless `real`.
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool real) {
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool real, bool once = false) {
   const uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(real ? 16 : 0)
-               : "memory");
+  if (once) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address),
+                 "l"(global), "r"(real ? 16 : 0), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+                 "r"(real ? 16 : 0)
+                 : "memory");
+  }
 }
 
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the last `Pending`.
+template <int Pending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 }  // namespace fd::cuda
 #endif

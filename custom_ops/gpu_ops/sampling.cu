@@ -9,10 +9,10 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-// Orders as the values do, with the earlier token first among equals and NaN last.
+// Orders as the values do, with the earlier token first among equals.
 __device__ __forceinline__ unsigned long long rank_of(float value, int token) {
   const uint32_t bits = __float_as_uint(value + 0.f);
-  const uint32_t order = value != value ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
+  const uint32_t order = bits >> 31 ? ~bits : bits | 0x80000000u;
   return uint64_t(order) << 32 | ~uint32_t(token);
 }
 
@@ -21,68 +21,99 @@ __device__ __forceinline__ Best from_rank(unsigned long long rank) {
   return {int(~uint32_t(rank)), __uint_as_float(order >> 31 ? order & 0x7fffffffu : ~order)};
 }
 
-template <class Visit>
-__device__ __forceinline__ void for_each_value(const float* values, int size, Visit visit) {
-  constexpr int kInFlight = 8;
-  for (int first = threadIdx.x; first < size; first += kInFlight * blockDim.x) {
-    float loaded[kInFlight];
-    FD_UNROLL for (int i = 0; i < kInFlight; ++i) loaded[i] =
-        values[min(first + i * int(blockDim.x), size - 1)];
-    FD_UNROLL for (int i = 0; i < kInFlight; ++i) {
-      if (const int token = first + i * blockDim.x; token < size) visit(loaded[i], token);
+// One multiprocessor passes over a whole row several times, so it takes four values at once, and rows of
+// working values are padded to spare it a test for their end.
+constexpr int kFoursInFlight = 4;
+
+FD_INLINE int padded_size(int size, int threads) {
+  return ceil_div(size, 4 * kFoursInFlight * threads) * 4 * kFoursInFlight * threads;
+}
+
+// Calls visit(value, token), which may change the value if `to` is given. Past `size`, values are -infinity.
+template <bool Padded, class Visit>
+__device__ __forceinline__ void for_each_value(const float* from, int size, float* to, Visit visit) {
+  const int lap = 4 * blockDim.x;
+  for (int first = 4 * threadIdx.x; first < padded_size(size, blockDim.x); first += kFoursInFlight * lap) {
+    float4 fours[kFoursInFlight];
+    FD_UNROLL for (int i = 0; i < kFoursInFlight; ++i) {
+      const int token = first + i * lap;
+      const auto at = [&](int next) { return token + next < size ? from[token + next] : -INFINITY; };
+      fours[i] = Padded || (size % 4 == 0 && token < size) ? *reinterpret_cast<const float4*>(from + token)
+                                                           : float4{at(0), at(1), at(2), at(3)};
+    }
+    FD_UNROLL for (int i = 0; i < kFoursInFlight; ++i) {
+      const int token = first + i * lap;
+      visit(fours[i].x, token), visit(fours[i].y, token + 1), visit(fours[i].z, token + 2),
+          visit(fours[i].w, token + 3);
+      if (to) *reinterpret_cast<float4*>(to + token) = fours[i];
     }
   }
 }
 
-// The highest rank(value, token).
-template <class Rank>
-__device__ __forceinline__ unsigned long long best_rank(const float* values, int size, Rank rank) {
-  unsigned long long best = 0;
-  for_each_value(values, size, [&](float value, int token) { best = Largest()(best, rank(value, token)); });
-  return reduce_block(best, Largest());
+// The first token with the highest rate(value, token).
+template <bool Padded, class Rate>
+__device__ __forceinline__ Best best_of(const float* values, int size, Rate rate) {
+  Best best{0, -INFINITY};
+  for_each_value<Padded>(values, size, nullptr, [&](float value, int token) {
+    if (const float rated = rate(value, token); rated > best.value) best = {token, rated};
+  });
+  return from_rank(reduce_block(rank_of(best.value, best.token), Largest()));
 }
 
-template <class Term>
+template <bool Padded, class Term>
 __device__ __forceinline__ float sum_over(const float* values, int size, Term term) {
   float sum = 0;
-  for_each_value(values, size, [&](float value, int) { sum += term(value); });
+  for_each_value<Padded>(values, size, nullptr, [&](float value, int) { sum += term(value); });
   return reduce_block(sum, Sum());
+}
+
+__device__ __forceinline__ uint32_t noise_of(uint32_t token, uint64_t key) {
+  return token_to_noise(token, key), token;
+}
+
+__device__ __forceinline__ float uniform(uint32_t bits) { return (bits + 0.5f) * 0x1p-31f; }
+
+__device__ FD_OUT_OF_LINE float waiting_time(uint32_t bits) {
+  return -(uniform(bits) < 0.5f ? log1pf(-uniform(bits)) : logf(uniform(bits ^ 0x7fffffffu)));
 }
 
 struct Candidates {
   float* values;
   int size;
+  int likeliest = 0;
 
   __device__ float operator[](int token) const { return values[token]; }
 
-  __device__ Best highest() const {
-    return from_rank(best_rank(values, size, [](float value, int token) { return rank_of(value, token); }));
+  __device__ Best highest() {
+    const Best best = best_of<true>(values, size, [](float value, int) { return value; });
+    likeliest = best.token;
+    return best;
   }
 
   __device__ void exponentiate(float peak, float temperature) {
     const float scale = 1 / temperature;
-    for (int token = threadIdx.x; token < size; token += blockDim.x) {
-      const float exponent = (values[token] - peak) * scale;
-      values[token] = exponent >= -87.f ? __expf(exponent) : 0;
-    }
+    for_each_value<true>(values, size, values, [&](float& value, int) {
+      const float exponent = (value - peak) * scale;
+      value = exponent >= -87.f ? fast_exp2(exponent * 1.44269504f) : 0;
+    });
+    __syncthreads();
   }
 
   __device__ float mass_from(float floor) const {
-    return sum_over(values, size, [&](float value) { return value >= floor ? value : 0.f; });
+    return sum_over<true>(values, size, [&](float value) { return value >= floor ? value : 0.f; });
   }
 
   __device__ int count_from(float floor) const {
-    return sum_over(values, size, [&](float value) { return value >= floor ? 1.f : 0.f; });
+    return sum_over<true>(values, size, [&](float value) { return value >= floor ? 1.f : 0.f; });
   }
 
+  // A time is never less than its uniform draw, so few tokens need a logarithm to lose to the likeliest.
   __device__ Best race(float floor, uint64_t key) const {
-    return from_rank(best_rank(values, size, [&](float weight, int token) {
-      if (weight < floor || weight == 0) return rank_of(0, token);
-      uint32_t bits = token;
-      token_to_noise(bits, key);
-      const float v = (bits + 0.5f) * 0x1p-31f, rest = ((bits ^ 0x7fffffffu) + 0.5f) * 0x1p-31f;
-      return rank_of(weight / -(v < 0.5f ? log1pf(-v) : logf(rest)), token);
-    }));
+    const float bar = 0.999f / waiting_time(noise_of(likeliest, key));
+    return best_of<true>(values, size, [&](float weight, int token) {
+      const uint32_t bits = noise_of(token, key);
+      return weight >= floor && weight > bar * uniform(bits) ? weight / waiting_time(bits) : 0;
+    });
   }
 };
 
@@ -107,17 +138,21 @@ __global__ void __launch_bounds__(kThreads) sample(Sample op, float* working, in
   int chosen = reply.forced_token();
   if (chosen == kNoToken) {
     const int size = op.logits.width;
-    const int64_t offset = int64_t(blockIdx.x) * size;
+    const int64_t offset = int64_t(blockIdx.x) * padded_size(size, blockDim.x);
     float* logits = working + offset;
     const uint32_t* mask = mask_of(op, blockIdx.x, reply);
     Candidates candidates{logits, size};
     chosen = draw(candidates, slot, pick.length, [&](bool with_bans) {
       const bool only_visible = with_bans && reply.must_be_visible();
       const int opener = reply.opener();
-      for_each_value(op.logits.row(blockIdx.x), size, [&](float logit, int token) {
-        const bool allowed = !mask || mask[token / 32] >> token % 32 & 1 || token == opener;
-        logits[token] = allowed && (!only_visible || reply.is_visible(token)) ? logit : -INFINITY;
-      });
+      for_each_value<false>(op.logits.row(blockIdx.x), size, logits, [](float&, int) {});
+      if (mask || only_visible) {
+        for_each_value<true>(logits, size, logits, [&](float& logit, int token) {
+          if (token >= size) return;
+          const bool allowed = !mask || mask[token / 32] >> token % 32 & 1 || token == opener;
+          if (!allowed || (only_visible && !reply.is_visible(token))) logit = -INFINITY;
+        });
+      }
       __syncthreads();
       for (int i = threadIdx.x; i < slot.bias_count; i += blockDim.x)
         logits[slot.bias_ids[i]] += slot.biases[i];
@@ -131,6 +166,11 @@ __global__ void __launch_bounds__(kThreads) sample(Sample op, float* working, in
   if (threadIdx.x == 0) op.outcomes[blockIdx.x].token = chosen;
 }
 
+__global__ void write_drafts(WriteDrafts op) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < op.picks.count) write_draft(op, index);
+}
+
 __global__ void post_process_normal(PostProcessNormal op) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < op.picks.count) commit_slot(op, index);
@@ -139,21 +179,20 @@ __global__ void post_process_normal(PostProcessNormal op) {
 __global__ void __launch_bounds__(kThreads) score(Score op) {
   const float* logits = op.logits.row(blockIdx.x);
   const int size = op.logits.width;
-  unsigned long long rank =
-      best_rank(logits, size, [](float value, int token) { return rank_of(value, token); });
-  const float peak = from_rank(rank).value;
-  const float log_total = logf(sum_over(logits, size, [&](float logit) { return __expf(logit - peak); }));
+  Best best = best_of<false>(logits, size, [](float value, int) { return value; });
+  const float peak = best.value;
+  const float log_total =
+      logf(sum_over<false>(logits, size, [&](float logit) { return __expf(logit - peak); }));
   Scores& scores = op.scores[blockIdx.x];
   if (threadIdx.x == 0) scores.logprob = logits[op.outcomes[blockIdx.x].token] - peak - log_total;
   for (int place = 0; place < op.top; ++place) {
     if (place > 0) {
-      rank = best_rank(logits, size, [&](float value, int token) {
-        return rank_of(value, token) < rank ? rank_of(value, token) : 0;
+      best = best_of<false>(logits, size, [last = best](float value, int token) {
+        return value < last.value || (value == last.value && token > last.token) ? value : -INFINITY;
       });
     }
-    if (threadIdx.x > 0) continue;
-    scores.top_ids[place] = from_rank(rank).token;
-    scores.top_logprobs[place] = from_rank(rank).value - peak - log_total;
+    if (threadIdx.x == 0)
+      scores.top_ids[place] = best.token, scores.top_logprobs[place] = best.value - peak - log_total;
   }
 }
 
@@ -164,9 +203,13 @@ int threads_for(int vocabulary) { return std::min(kThreads, ceil_div(vocabulary,
 void run(const Sample& op, cudaStream_t stream) {
   static Scratch<float> working;
   static Scratch<int> seen;
-  const size_t count = op.picks.count * op.logits.width;
+  const size_t count = size_t(op.picks.count) * padded_size(op.logits.width, threads_for(op.logits.width));
   launch(sample, op.picks.count, threads_for(op.logits.width), stream, op, working.get(count),
          seen.get(count));
+}
+
+void run(const WriteDrafts& op, cudaStream_t stream) {
+  launch(write_drafts, ceil_div(op.picks.count, kWarp), kWarp, stream, op);
 }
 
 void run(const PostProcessNormal& op, cudaStream_t stream) {

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
 from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar, GrammarCompiler
 from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
-from fastdeploy_lite.request import EngineLimits, Request, TokenOutput
+from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput
+from fastdeploy_lite.spec_decode.speculator import Speculator
 from fastdeploy_lite.splitwise.lessor import Lessor
 from fastdeploy_lite.splitwise.puller import Puller
 from fastdeploy_lite.worker.model_runner import ModelRunner
@@ -28,6 +29,7 @@ class Engine:
         self._compiler = GrammarCompiler(runner.vocabulary, config.grammar_timeout)
         self._lessor = Lessor(runner, config, host) if config.splitwise_role == "prefill" else None
         self._puller = Puller(runner) if config.splitwise_role == "decode" else None
+        self._speculator = Speculator(runner) if config.speculates else None
         self.reset()
         self.limits = EngineLimits(
             runner.max_model_len,
@@ -81,9 +83,19 @@ class Engine:
             if self.busy:
                 time.sleep(WAIT_SECONDS)  # every request is waiting for a mask, a transfer or a lease's end
             return self.resource_manager.commit([])
+        if self._speculator:
+            chunks = self._speculator.extend(chunks, self.resource_manager.lend)
         self._runner.forward(chunks)
         meanwhile()
-        return self.resource_manager.commit(self._runner.sample(chunks))
+        outputs = self._runner.sample(chunks)
+        if self._speculator:
+            self._speculator.observe(outputs)
+        return self.resource_manager.commit(outputs)
+
+    def stats(self) -> EngineStats:
+        stats = self.resource_manager.stats()
+        stats.draft_ready = not self._runner.building_draft
+        return stats
 
     def _warm_up(self) -> float:
         started = time.perf_counter()

@@ -32,7 +32,7 @@ class EngineLoop:
             self._unsent = self._engine.step()
 
     def _exchange(self) -> None:
-        report = messages.encode(messages.Stepped(self._unsent, self._engine.resource_manager.stats()))
+        report = messages.encode(messages.Stepped(self._unsent, self._engine.stats()))
         now = time.monotonic()
         if (
             self._unsent

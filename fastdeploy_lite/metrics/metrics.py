@@ -13,7 +13,7 @@ TOKENS = tuple(4**power for power in range(1, 10))
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self._stats = EngineStats()
+        self._stats = EngineStats(draft_ready=False)  # until the engine's first report
 
         def gauge(name: str, meaning: str, stat: str) -> None:
             metric = Gauge(f"fastdeploy:{name}", meaning, registry=registry)
@@ -29,7 +29,10 @@ class Metrics:
         gauge("num_requests_waiting", "Replies waiting for a slot or for cache blocks", "waiting")
         gauge("gpu_cache_usage_perc", "Share of cache blocks held by requests, from 0 to 1", "cache_usage")
         gauge("kv_leases", "Calls whose blocks a prefill node is keeping", "leases")
+        gauge("draft_ready", "0 while the draft model is being built", "draft_ready")
         self._totals = {
+            "drafts": counter("spec_decode_num_draft_tokens", "Draft tokens that were checked"),
+            "accepted_drafts": counter("spec_decode_num_accepted_tokens", "Draft tokens that were right"),
             "preemptions": counter("num_preemptions", "Replies preempted for lack of cache blocks"),
             "pulled_blocks": counter("kv_pulled_blocks", "Blocks that a decode node got from a prefill node"),
             "missed_blocks": counter("kv_missed_blocks", "Prompt blocks that a decode node had to compute"),

@@ -118,6 +118,9 @@ class Sampler:
             self._mask_of_pick.write(rows)
         self._masked = bool(given)
 
+    def write_drafts(self, picks: Records, rows: Records) -> None:
+        self._kernels.write_drafts(picks.count, picks.buffer, rows.buffer, self._history.buffer)
+
     def sample(self, picks: Records, logits: Buffer) -> None:
         self._kernels.sample(picks.count, picks.buffer, *self._state, logits, self._masks.buffer)
 

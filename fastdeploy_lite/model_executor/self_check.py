@@ -29,6 +29,7 @@ from fastdeploy_lite.request import Label, Markers, Phase, Request, Sampling, Vo
 # Rounding to bf16 moves a number by at most this share of itself, and no op rounds more than five times.
 ROUNDING = 2.0**-8
 TOLERANCE = 5 * ROUNDING
+QUANTIZATION_ERRORS = {8: 0.01, 4: 0.12}  # of the worst row, by bits
 WIDTH, INNER, VOCABULARY, PROMPT = 96, 80, 300, 70
 
 
@@ -51,6 +52,8 @@ def check_kernels(device: Device, reference: Ops) -> None:
     for (name, actual), (_, expected) in zip(_model_results(ops), _model_results(reference), strict=True):
         _require(name, relative_error(actual, expected) < TOLERANCE)
     _check_sampler(ops)
+    for bits, error in QUANTIZATION_ERRORS.items():
+        _check_quantized(NativeOps(device, PROMPT, PROMPT, bits), error)
 
 
 def _require(op: str, matches: bool) -> None:
@@ -123,6 +126,19 @@ def _model_results(ops: Ops) -> Iterator[tuple[str, NDArray[np.float32]]]:
         )
 
 
+def _check_quantized(ops: NativeOps, allowed_error: float) -> None:
+    rng = np.random.default_rng(0)
+    exact, inputs = random_bf16(rng, PROMPT, 128), rng.standard_normal((PROMPT, 128), np.float32)
+    weight = ops.weight(exact)
+    stored = ops.read(ops.embed(make_batch(ops.device, (range(PROMPT), 0, [0])), weight), PROMPT)
+    _require("quantization", relative_error(stored, widen(exact)) < allowed_error)
+    for rows in (1, PROMPT):
+        product = ops.project(make_batch(ops.device, ([0] * rows, 0, [0])), ops.activation(inputs), weight)
+        _require(
+            "quantized product", relative_error(ops.read(product, rows), inputs[:rows] @ stored.T) < TOLERANCE
+        )
+
+
 def _check_sampler(ops: NativeOps) -> None:
     """Three thoughts, and then a closer that the model did not choose."""
     closer, prompt, budget = 0, [5, 6], 3
@@ -141,7 +157,8 @@ def _check_sampler(ops: NativeOps) -> None:
         if position < budget:
             probabilities = sampling_probabilities(raw[0], sampling, prompt, output)
             _require("sample", token == keyed_sample(probabilities, sampling.seed, 0, position))
-        _require("post_process_normal", (token == closer and label == Label.MARKER) == (position == budget))
+        expected = (True, Label.MARKER) if position == budget else (False, Label.THINKING)
+        _require("post_process_normal", (token == closer, label) == expected)
         _require("score", scores is not None and abs(scores.logprob - logprobs[token]) < 1e-4)
         output.append(token)
     sampler.mask([np.full((1, -(-VOCABULARY // 32)), 1 << 7, np.uint32)])

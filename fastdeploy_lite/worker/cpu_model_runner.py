@@ -7,7 +7,7 @@ from fastdeploy_lite.config import Config
 from fastdeploy_lite.model_executor.ops.device import Device
 from fastdeploy_lite.request import Vocabulary
 from fastdeploy_lite.worker import host
-from fastdeploy_lite.worker.model_runner import ModelRunner
+from fastdeploy_lite.worker.model_runner import ModelRunner, quantized_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ DEFAULT_UTILIZATION = 0.5
 
 class CPUModelRunner(ModelRunner):
     ASYNCHRONOUS = False
+    DRAFTS_BY_DEFAULT = True
     DEFAULT_SEQS = 64
     DEFAULT_BATCHED_TOKENS = 256
 
@@ -29,9 +30,9 @@ class CPUModelRunner(ModelRunner):
     def free_bytes(self) -> int:
         return host.free_memory()
 
-    def weight_bytes(self, checkpoint_bytes: int) -> int:
+    def weight_bytes(self, checkpoint_bytes: int, bits: int) -> int:
         """12 bits for each 16, and room for the tensor being packed."""
-        return int(checkpoint_bytes * 0.8)
+        return int(checkpoint_bytes * 0.8) if bits == 16 else quantized_bytes(checkpoint_bytes, bits)
 
-    def cache_bytes(self, utilization: float | None) -> int:
-        return int(self.free_bytes() * (utilization or DEFAULT_UTILIZATION))
+    def cache_bytes(self, utilization: float | None, reserved: int) -> int:
+        return int((self.free_bytes() - reserved) * (utilization or DEFAULT_UTILIZATION))

@@ -1,9 +1,11 @@
 """Runs a step's chunks through the model. A subclass adds what is particular to its device."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
+from threading import Thread
 from typing import ClassVar
 
 import numpy as np
@@ -16,7 +18,7 @@ from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
-from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.models.families import ModelConfig, read_model_config
 from fastdeploy_lite.model_executor.models.image_encoder import ImageEncoder
 from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
 from fastdeploy_lite.model_executor.ops import layout
@@ -24,12 +26,19 @@ from fastdeploy_lite.model_executor.ops.device import GPU_TARGET, Device, Record
 from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
-from fastdeploy_lite.request import Finish, Label, ThinkingEnd, TokenOutput, Vocabulary
-from fastdeploy_lite.sequence import Chunk
+from fastdeploy_lite.request import Finish, Label, Scores, ThinkingEnd, TokenOutput, Vocabulary
+from fastdeploy_lite.sequence import Chunk, Sequence
+from fastdeploy_lite.worker.background_load import load_in_background
 from fastdeploy_lite.worker.graphs import Graphs
 from fastdeploy_lite.worker.step_input import StepInput
 
-LEAST_PICKS = 32  # prompts are scored this many positions at a time, however few the slots
+logger = logging.getLogger(__name__)
+
+LEAST_PICKS = 32  # for drafts and for scoring prompts, however few the slots
+BITS = {None: 16, "wint8": 8, "wint4": 4}
+DRAFT_BITS = 4
+# The draft model is skipped if it would take more than this share of the memory that the weights leave.
+DRAFT_MEMORY_SHARE = 0.4
 LABELS, FINISHES, THINKING_ENDS = tuple(Label), tuple(Finish), tuple(ThinkingEnd)
 
 
@@ -37,8 +46,14 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
+def quantized_bytes(checkpoint_bytes: int, bits: int) -> int:
+    """A bit more for each weight covers the scales, and an embedding with more bits."""
+    return checkpoint_bytes * (bits + 1) // 16
+
+
 class ModelRunner(ABC):
     ASYNCHRONOUS: ClassVar[bool]  # `forward` returns before the device has finished
+    DRAFTS_BY_DEFAULT: ClassVar[bool]  # with the draft model
     DEFAULT_SEQS: ClassVar[int]
     DEFAULT_BATCHED_TOKENS: ClassVar[int]
 
@@ -56,13 +71,13 @@ class ModelRunner(ABC):
                 f"--max-model-len is {config.max_model_len:,}, but the model's limit is "
                 f"{model.max_position_embeddings:,}."
             )
-        checkpoint = Checkpoint(folder)
-        if (needed := self.weight_bytes(checkpoint.bytes)) > (free := self.free_bytes()):
+        checkpoint, bits = Checkpoint(folder), BITS[config.quantization]
+        if (needed := self.weight_bytes(checkpoint.bytes, bits)) > (free := self.free_bytes()):
             raise StartupError(
                 f"The model needs {gigabytes(needed)} of memory, but only {gigabytes(free)} is free."
             )
-        self._max_picks = max(config.max_num_seqs, LEAST_PICKS)
-        ops = NativeOps(device, config.max_num_batched_tokens, self._max_picks)
+        self.max_picks = max(config.max_num_seqs, LEAST_PICKS)
+        ops = NativeOps(device, config.max_num_batched_tokens, self.max_picks, bits)
         with tqdm(
             desc="Loading", total=checkpoint.bytes, unit="B", unit_scale=True, delay=1, mininterval=0.5
         ) as bar:
@@ -74,61 +89,93 @@ class ModelRunner(ABC):
         self.block_bytes = self._decoder.shape.block_bytes * model.num_hidden_layers
         self.cache_kind = b""
         if config.splitwise_role != "mixed":  # the fingerprint reads from every tensor
-            kind = (device.target == GPU_TARGET, config.block_size, model, checkpoint.fingerprint())
+            kind = (device.target == GPU_TARGET, config.block_size, bits, model, checkpoint.fingerprint())
             self.cache_kind = sha256(msgpack.encode(kind)).digest()
         wanted = config.max_model_len or model.max_position_embeddings
-        self.num_blocks = self._count_blocks(config, self.block_bytes, wanted)
+        draft_bytes = self._draft_bytes(checkpoint, bits)
+        self.num_blocks = self._count_blocks(config, self.block_bytes, wanted, draft_bytes)
         self.max_model_len = min(wanted, self.num_blocks * config.block_size)
         self._caches = self._decoder.new_caches(self.num_blocks)
 
         most_blocks = config.max_num_seqs * -(-self.max_model_len // config.block_size)
         placed = model.vision if isinstance(model.vision, ErnieVision) else None
-        self._input = StepInput(
-            device, config.max_num_seqs, config.max_num_batched_tokens, most_blocks, placed
-        )
-        self._prompt_picks = Records(device, layout.PICK, self._max_picks)
+        self._input = StepInput(device, self.max_picks, config.max_num_batched_tokens, most_blocks, placed)
+        self._prompt_picks = Records(device, layout.PICK, self.max_picks)
+        self._logits: dict[Decoder, Activation] = {}
         self._graphs = Graphs(device)
-        self._sampler = Sampler(device, vocabulary, config.max_num_seqs, self.max_model_len, self._max_picks)
+        self._sampler = Sampler(device, vocabulary, config.max_num_seqs, self.max_model_len, self.max_picks)
+        self._draft: Decoder | None = None
+        self._draft_loader: Thread | None = None
+        if draft_bytes:
+            self._load_draft(model, checkpoint)
+
+    @property
+    def draft_ready(self) -> bool:
+        return self._draft is not None
+
+    @property
+    def building_draft(self) -> bool:
+        return self._draft_loader is not None and self._draft_loader.is_alive()
 
     @abstractmethod
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def weight_bytes(self, checkpoint_bytes: int) -> int:
+    def weight_bytes(self, checkpoint_bytes: int, bits: int) -> int:
         """The most memory that loading takes."""
 
     @abstractmethod
-    def cache_bytes(self, utilization: float | None) -> int:
-        """The memory to give the cache, now that the weights are loaded."""
+    def cache_bytes(self, utilization: float | None, reserved: int) -> int:
+        """The memory to give the cache, now that all weights but `reserved` bytes are loaded."""
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._sampler.prepare(chunks)
-        batch = self._input.write(chunks)
-        # Every row is then its sequence's last, which only with ERNIE can be part of an image.
-        if batch.rows.count == self._input.picks.count and not batch.has_vision:
-            self._graphs.run(batch.rows.count, lambda: self._compute(batch, []))
-        else:
-            self._compute(batch, chunks)
+        self._run(self._decoder, chunks)
 
     def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        """Returns each sequence's token, after those of its drafts that proved right."""
+        sequences: list[Sequence] = []  # by pick
+        masks: list[NDArray[np.uint32] | None] = []
+        for sequence, _, end, _ in chunks:
+            if (picks := end + 1 - len(sequence.tokens)) > 0:
+                sequences += [sequence] * picks
+                masks += sequence.guide.end_drafts() if sequence.guide else [None] * picks
         if not sequences:
             self._sampler.outcomes(1)  # waits for the device: after a step, any block may be given away
             return []
-        self._sampler.mask([sequence.guide.mask() if sequence.guide else None for sequence in sequences])
-        self._sampler.sample(self._input.picks, self._logits)
+        self._sampler.mask(masks)
+        self._sampler.sample(self._input.picks, self._logits[self._decoder])
         self._sampler.post_process(self._input.picks)
+        tops = [sequence.request.logprobs for sequence in sequences]
         outcomes = self._sampler.outcomes(len(sequences))
-        scores = self._sampler.score(self._logits, [sequence.request.logprobs for sequence in sequences])
-        outputs = []
+        scores = self._sampler.score(self._logits[self._decoder], tops)
+        outputs, finished = [], None
         for sequence, (token, label, finish, end), score in zip(sequences, outcomes, scores, strict=True):
+            if label == Label.REJECTED or sequence is finished:
+                continue
             output = TokenOutput(
                 sequence.request.id, token, LABELS[label], FINISHES[finish], THINKING_ENDS[end], score
             )
             if sequence.guide:
                 sequence.guide.follow(output)
+                finished = sequence if output.finish else None
             outputs.append(output)
         return outputs
+
+    def draft(self, chunks: list[Chunk], rivals: int) -> list[tuple[int, Scores]]:
+        """The draft model's sample after each chunk, and its likeliest tokens. No slot's state moves."""
+        assert self._draft
+        self._run(self._draft, chunks)
+        masks: list[NDArray[np.uint32] | None] = []
+        lasts = []
+        for sequence, start, end, _ in chunks:
+            masks += [None] * (end - start - 1) + [sequence.guide.mask() if sequence.guide else None]
+            lasts.append(len(masks) - 1)
+        self._sampler.mask(masks)
+        self._sampler.sample(self._input.picks, self._logits[self._draft])
+        scores = list(filter(None, self._sampler.score(self._logits[self._draft], [rivals] * len(masks))))
+        outcomes = self._sampler.outcomes(len(masks))
+        return [(outcomes[last][0], scores[last]) for last in lasts]
 
     def copy_blocks(self, blocks: list[int], host: NDArray[np.uint8], *, to_device: bool) -> None:
         """`host` is [layer][block]. Safe beside a step that does not write these blocks."""
@@ -136,15 +183,49 @@ class ModelRunner(ABC):
             ids, layers = np.array(blocks, layout.INDEX), host.reshape(len(self._caches), -1)
             self._device.kernels.copy_blocks(ids, layers, to_device, *self._caches)
 
-    def _compute(self, batch: Batch, chunks: list[Chunk]) -> None:
+    def _draft_bytes(self, checkpoint: Checkpoint, bits: int) -> int:
+        """0 if there is to be no draft model."""
+        method, size = self.config.speculative_config.method, quantized_bytes(checkpoint.bytes, DRAFT_BITS)
+        wanted = method == "model" or (method == "auto" and self.DRAFTS_BY_DEFAULT)
+        if not (wanted and self.config.speculates and bits > DRAFT_BITS):
+            return 0
+        if size > DRAFT_MEMORY_SHARE * (free := self.free_bytes()):
+            logger.info("No draft model: it would take %s of the %s left", gigabytes(size), gigabytes(free))
+            return 0
+        return size
+
+    def _load_draft(self, model: ModelConfig, checkpoint: Checkpoint) -> None:
+        # A GPU quantizes in moments, and its stream cannot be shared with a step that is being captured.
+        aside = self._device.target != GPU_TARGET
+        ops = NativeOps(self._device, self.max_picks, self.max_picks, DRAFT_BITS, in_background=aside)
+
+        def load() -> None:
+            self._draft = Decoder(model, checkpoint, ops, self.config.block_size, drafts_for=self._decoder)
+
+        if aside:
+            self._draft_loader = load_in_background(checkpoint, load)
+        else:
+            load()
+
+    def _run(self, decoder: Decoder, chunks: list[Chunk]) -> None:
+        batch, picks = self._input.write(chunks), self._input.picks
+        if any(chunk.sequence.drafts for chunk in chunks):
+            self._sampler.write_drafts(picks, batch.rows)
+        # Every row is then its sequence's last or a draft, which only with ERNIE can be part of an image.
+        if batch.rows.count == picks.count and not batch.has_vision:
+            self._graphs.run((decoder, picks.count), lambda: self._compute(decoder, batch, []))
+        else:
+            self._compute(decoder, batch, chunks)
+
+    def _compute(self, decoder: Decoder, batch: Batch, chunks: list[Chunk]) -> None:
         """`chunks` may be left out if none has an image or a prompt to score."""
         placed = list(zip(chunks, self._input.first_rows, strict=False))
         images = [image for chunk, first_row in placed for image in self._images_in(chunk, first_row)]
-        hidden = self._decoder.forward(batch, self._caches, images)
+        hidden = decoder.forward(batch, self._caches, images)
         for chunk, first_row in placed:
             self._score_prompt(chunk, hidden, first_row)
         if self._input.picks.count:
-            self._logits = self._decoder.logits(self._input.picks, hidden)
+            self._logits[decoder] = decoder.logits(self._input.picks, hidden)
 
     def _images_in(self, chunk: Chunk, first_row: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
         for tile in chunk.sequence.request.tiles:
@@ -156,7 +237,7 @@ class ModelRunner(ABC):
     def _score_prompt(self, chunk: Chunk, hidden: Activation, first_row: int) -> None:
         sequence = chunk.sequence
         while positions := range(sequence.unscored.start, min(sequence.unscored.stop, chunk.end)):
-            positions = positions[: self._max_picks]
+            positions = positions[: self.max_picks]
             picks = [
                 (first_row + position - chunk.start, sequence.slot, position + 1) for position in positions
             ]
@@ -165,10 +246,11 @@ class ModelRunner(ABC):
             scores = self._sampler.score(logits, [sequence.request.prompt_logprobs] * len(positions))
             sequence.prompt_scores += filter(None, scores)
 
-    def _count_blocks(self, config: Config, block_bytes: int, max_model_len: int) -> int:
+    def _count_blocks(self, config: Config, block_bytes: int, max_model_len: int, reserved: int) -> int:
         per_sequence = -(-max_model_len // config.block_size)
         blocks = config.num_gpu_blocks_override or min(
-            self.cache_bytes(config.gpu_memory_utilization) // block_bytes, config.max_num_seqs * per_sequence
+            self.cache_bytes(config.gpu_memory_utilization, reserved) // block_bytes,
+            config.max_num_seqs * per_sequence,
         )
         if blocks * block_bytes > (free := self.free_bytes()):
             raise StartupError(

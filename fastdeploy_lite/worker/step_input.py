@@ -1,7 +1,7 @@
 """A step's rows, picks, places and block lists, in one buffer, so that they reach the device in one copy."""
 
 from array import array
-from itertools import repeat, takewhile
+from itertools import count, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -30,15 +30,15 @@ class StepInput:
         self._placed = placed
         self.first_rows: list[int] = []  # of each chunk
         self._kernels = device.kernels
-        self._host = np.empty(sum(dtype.itemsize * count for dtype, count in parts), np.uint8)
+        self._host = np.empty(sum(dtype.itemsize * size for dtype, size in parts), np.uint8)
         self._buffer = device.empty(1, len(self._host))
         records: list[Records] = []
         staging: list[NDArray[Any]] = []
         start = 0
-        for dtype, count in parts:
-            self._blocks_start, end = start, start + dtype.itemsize * count
-            view = self._buffer[0, start:end].reshape([count, dtype.itemsize])
-            records.append(Records(device, dtype, count, view))
+        for dtype, size in parts:
+            self._blocks_start, end = start, start + dtype.itemsize * size
+            view = self._buffer[0, start:end].reshape([size, dtype.itemsize])
+            records.append(Records(device, dtype, size, view))
             staging.append(self._host[start:end].view(dtype))
             start = end
         self._places: Records | None = None
@@ -55,10 +55,15 @@ class StepInput:
         for chunk in chunks:
             sequence, start, end, _ = chunk
             self.first_rows.append(len(rows))
-            rows += zip(sequence.tokens[start:end], range(start, end), repeat(len(blocks)))
+            if sequence.drafts:
+                lengths = range(start + 1, end + 1)
+                picks += zip(count(len(rows)), repeat(sequence.slot), lengths)
+                rows += zip(sequence.drafted_from(start), count(start), repeat(len(blocks)))
+            else:
+                rows += zip(sequence.tokens[start:end], count(start), repeat(len(blocks)))
+                if end == len(sequence.tokens):
+                    picks.append((len(rows) - 1, sequence.slot, end))
             blocks += sequence.blocks
-            if chunk.samples:
-                picks.append((len(rows) - 1, sequence.slot, end))
         host_picks, host_rows, host_blocks = self._staging
         host_picks[: len(picks)], host_rows[: len(rows)], host_blocks[: len(blocks)] = picks, rows, blocks
         self.picks.count, self._rows.count, self._blocks.count = len(picks), len(rows), len(blocks)
@@ -66,18 +71,17 @@ class StepInput:
         self._kernels.upload(
             self._host[: self._blocks_start + blocks.itemsize * len(blocks)], self._buffer, 0
         )
-        lone_rows = sum(1 for _ in takewhile(lambda chunk: chunk.end - chunk.start == 1, chunks))
+        lone_rows = len(rows)
+        if len(picks) < len(rows):
+            lone_rows = sum(1 for _ in takewhile(lambda chunk: chunk.end - chunk.start == 1, chunks))
         return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision)
 
     def _stage_places(self, chunks: list[Chunk]) -> bool:
         """Returns whether any is part of an image."""
         assert self._placed and self._places
-        places = [
-            place
-            for chunk in chunks
-            for place in places_of(
-                self._placed, chunk.sequence.tokens, chunk.sequence.request.tiles, chunk.start, chunk.end
-            )
-        ]
+        places = []
+        for sequence, start, end, _ in chunks:
+            tokens = sequence.drafted_from(0) if sequence.drafts else sequence.tokens
+            places += places_of(self._placed, tokens, sequence.request.tiles, start, end)
         self._host_places[: len(places)], self._places.count = places, len(places)
         return any(vision for _, _, _, vision in places)

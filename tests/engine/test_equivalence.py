@@ -27,7 +27,13 @@ def contents(results):
 
 
 def test_tokens_and_logprobs_are_bit_exact_alone_batched_chunked_cached_and_preempted(thinking_model):
-    plain = LLM(thinking_model, enable_prefix_caching=False, max_num_batched_tokens=1024, max_num_seqs=1)
+    plain = LLM(
+        thinking_model,
+        enable_prefix_caching=False,
+        max_num_batched_tokens=1024,
+        max_num_seqs=1,
+        speculative_config={"method": None},
+    )
     alone = contents(plain.chat(CHATS, PARAMS))
     assert alone[0][2] == 35
 

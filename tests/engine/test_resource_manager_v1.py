@@ -13,15 +13,25 @@ from fastdeploy_lite.request import Finish, Label, Request, ThinkingEnd, TokenOu
 BLOCK, BLOCKS, SLOTS = 2, 9, 4
 
 
-def next_token(sequence):
-    finished = len(sequence.tokens) + 1 == len(sequence.request.prompt) + sequence.request.max_tokens
-    token = sum(sequence.tokens) % 2
-    return TokenOutput(sequence.request.id, token, Label.ANSWER, Finish(finished), ThinkingEnd.NOT_HERE)
+def next_tokens(sequence):
+    tokens = list(sequence.tokens)
+    for draft in [*sequence.drafts, None]:
+        tokens.append(sum(tokens) % 2)
+        finished = len(tokens) == len(sequence.request.prompt) + sequence.request.max_tokens
+        yield TokenOutput(
+            sequence.request.id, tokens[-1], Label.ANSWER, Finish(finished), ThinkingEnd.NOT_HERE
+        )
+        if finished or draft != tokens[-1]:
+            return
+
+
+def outputs_of(chunks):
+    return [output for chunk in chunks if chunk.samples for output in next_tokens(chunk.sequence)]
 
 
 def run_step(manager):
     chunks = manager.schedule()
-    manager.commit([next_token(chunk.sequence) for chunk in chunks if chunk.samples])
+    manager.commit(outputs_of(chunks))
     return chunks
 
 
@@ -49,22 +59,29 @@ class Traffic(RuleBasedStateMachine):
         self.manager.remove(self.requests - back)
         self.owed.pop(self.requests - back, None)
 
-    @rule(count=st.integers(1, 4))
-    def steps(self, count):
+    @rule(count=st.integers(1, 4), drafts=st.lists(st.integers(0, 1), max_size=4))
+    def steps(self, count, drafts):
         for _ in range(count):
-            self.step()
+            self.step(drafts)
 
-    def step(self):
+    def drafted(self, chunk, drafts):
+        for token in drafts if chunk.decodes else ():
+            if self.manager.lend(chunk.sequence):
+                chunk.sequence.drafts.append(token)
+        return chunk._replace(end=chunk.end + len(chunk.sequence.drafts))
+
+    def step(self, drafts=()):
         chunks = self.manager.schedule()
         assert bool(chunks) == bool(self.owed)
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.budget
+        chunks = [self.drafted(chunk, drafts) for chunk in chunks]
         for sequence, start, end, admitted in chunks:
             assert start < end
             if admitted:
                 assert len(sequence.blocks) * BLOCK >= len(sequence.tokens)
                 self.slots[sequence.slot] = sequence
             for position in range(start, end):
-                self.cache[sequence.blocks[position // BLOCK], position % BLOCK] = sequence.tokens[
+                self.cache[sequence.blocks[position // BLOCK], position % BLOCK] = sequence.drafted_from(0)[
                     : position + 1
                 ]
         for sequence, _, end, _ in chunks:
@@ -72,9 +89,9 @@ class Traffic(RuleBasedStateMachine):
             for position in range(end):
                 assert (
                     self.cache[sequence.blocks[position // BLOCK], position % BLOCK]
-                    == sequence.tokens[: position + 1]
+                    == sequence.drafted_from(0)[: position + 1]
                 )
-        outputs = [next_token(chunk.sequence) for chunk in chunks if chunk.samples]
+        outputs = outputs_of(chunks)
         self.manager.commit(outputs)
         for output in outputs:
             self.owed[output.request_id] -= 1
@@ -86,6 +103,7 @@ class Traffic(RuleBasedStateMachine):
         manager = self.manager
         held = Counter(block for sequence in manager.running.values() for block in sequence.blocks)
         assert all(manager.pool.holders(block) == held[block] for block in range(BLOCKS))
+        assert all(len(each.blocks) <= -(-len(each.tokens) // BLOCK) for each in manager.running.values())
         assert manager.pool.free + len(held) == BLOCKS
         assert sorted([*manager.running, *manager.waiting]) == sorted(self.owed)
         assert len({sequence.slot for sequence in manager.running.values()}) == len(manager.running) <= SLOTS

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 import transformers
 
+from fastdeploy_lite.model_executor.ops.native import NativeOps
+from fastdeploy_lite.model_executor.self_check import check_kernels
 from fastdeploy_lite.request import Request, Sampling
 from tests.gpu.c_device import CDevice
 from tests.gpu.random_model import SMOLLM3_3B, TINY, start_engine, write_random_model
@@ -50,7 +52,7 @@ def sampling_seconds(engine):
 
     def sample():
         for _ in range(10):
-            runner._sampler.sample(runner._input.picks, runner._logits)
+            runner._sampler.sample(runner._input.picks, runner._logits[runner._decoder])
             runner._sampler.post_process(runner._input.picks)
 
     return seconds(sample, 3) / 10
@@ -89,11 +91,17 @@ def main():
     name = torch.cuda.get_device_name() if real else options.device
     print(f"{name}: copy {bandwidth / 1e9:,.0f} GB/s, bf16 product {peak / 1e12:,.2f} TFLOP/s", flush=True)
 
+    reference = NativeOps(CDevice("portable"), 128, 128)
+    print(f"start-up check: {seconds(lambda: check_kernels(device, reference), 1, warm_up=0):.2f} s")
+
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_random_model(Path(scratch), place=device.place, **shape)
-        engine = start_engine(
-            device, folder, max_model_len=2304, max_num_seqs=64, max_num_batched_tokens=2048
-        )
+        sizes = {"max_model_len": 2304, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
+        for quantization in ("wint8", "wint4"):
+            engine = start_engine(device, folder, "auto", quantization=quantization, **sizes)
+            admit(engine, 1, 128, 1000)
+            print(f"one stream, {quantization}: {1 / seconds(engine.step, steps):,.0f} tokens/s")
+        engine = start_engine(device, folder, "auto", **sizes)
         peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
             device.place
         )

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from fastdeploy_lite.config import Config
+from fastdeploy_lite.config import Config, Speculation
 from fastdeploy_lite.engine.engine import Engine
 from fastdeploy_lite.request import Markers, Vocabulary
 from fastdeploy_lite.worker.cpu_model_runner import CPUModelRunner
@@ -47,11 +47,14 @@ def write_random_model(folder, family="SmolLM3", place="cpu", shard="5GB", **sha
     return folder
 
 
-def start_engine(device, folder, **options):
-    size = transformers.AutoConfig.from_pretrained(folder).vocab_size
+def start_engine(device, folder, drafts=None, **options):
+    """`drafts` is the method of speculation."""
+    size = transformers.AutoConfig.from_pretrained(folder).get_text_config().vocab_size
     vocabulary = Vocabulary([b"a"] * size, (EOS,), Markers(OPEN, CLOSE, (CLOSE,)))
     runner = GPUModelRunner if device.target == "cuda" else CPUModelRunner
-    return Engine(runner(device, Config(**options), folder, vocabulary))
+    return Engine(
+        runner(device, Config(speculative_config=Speculation(drafts), **options), folder, vocabulary)
+    )
 
 
 def run_to_the_end(engine, requests):

@@ -66,14 +66,24 @@ def count_calls(device, *ops):
     return calls
 
 
-@pytest.mark.parametrize("blocks", [64, 14], ids=["roomy", "preempted"])
-def test_budgets_are_exact_and_logprobs_are_transformers_s_under_graph_replay(gpu, folder, blocks):
+@pytest.mark.parametrize(
+    ("blocks", "drafts"), [(64, None), (14, None), (64, "model")], ids=["roomy", "preempted", "drafted"]
+)
+def test_budgets_are_exact_and_logprobs_are_transformers_s_under_graph_replay(
+    gpu, folder, eager_drafts, blocks, drafts
+):
     calls = count_calls(gpu, "replay")
     engine = start_engine(
-        gpu, folder, max_num_batched_tokens=256 if blocks > 14 else 64, num_gpu_blocks_override=blocks
+        gpu,
+        folder,
+        drafts,
+        max_num_seqs=16,
+        max_num_batched_tokens=256 if blocks > 14 else 64,
+        num_gpu_blocks_override=blocks,
     )
-    replies = run_to_the_end(engine, requests())
-    assert calls["replay"] >= 12 and bool(engine.resource_manager.stats().preemptions) == (blocks == 14)
+    replies, stats = run_to_the_end(engine, requests()), engine.stats()
+    assert calls["replay"] >= 12 and bool(stats.preemptions) == (blocks == 14)
+    assert not drafts or stats.drafts > stats.accepted_drafts > 20
     thoughts = [[output.label for output in reply].count(Label.THINKING) for reply in replies]
     assert thoughts == [19 if budget < 0 else budget for budget in BUDGETS]
     assert all(

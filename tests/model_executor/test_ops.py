@@ -31,6 +31,7 @@ SIZES = [
     (6, 200, 384),
     (7, 33, 1001),
     (8, 40, 2100),
+    (8, 300, 4104),
     (37, 130, 577),
 ]
 SHAPES = [
@@ -130,6 +131,7 @@ def run_experts(ops, hidden, inner, chosen, shared, normalize, vision_inner=None
         (1, 64, (32, 1, 0, False)),
         (5, 201, (45, 3, 2, True)),
         (37, 70, (200, 2, 1, True)),
+        (300, 130, (70, 2, 1, True)),
         (19, 70, (200, 2, 2, True, 45)),
         (1, 64, (32, 3, 0, True, 70)),
     ],

@@ -7,7 +7,7 @@ struct PackedBank {
   explicit PackedBank(const ExpertBank& bank)
       : gate_up(bank.gate_up), down(bank.down), gate_panels(gate_up.panels / bank.experts) {}
 
-  PackedMatrix gate_up, down;
+  Matrix gate_up, down;
   int gate_panels;  // of each expert
 };
 
@@ -45,10 +45,10 @@ inline std::vector<Expert> route(const AddExperts& op, float* normed) {
                   load_first(hidden + i, width - i) * scale * load_first(op.norm.data + i, width - i),
                   width - i);
     }
-    float logits[kMaxExperts];
+    float logits[kMaxExperts], scores[kMaxExperts];
     const ExpertBank bank = op.bank_of(row);
     for (int e = 0; e < bank.gates.count; ++e) logits[e] = dot(values, bank.gates.row(e), width);
-    choose_experts(op, bank, logits, &choices[size_t(row) * op.taken]);
+    choose_experts(op, bank, logits, scores, &choices[size_t(row) * op.taken]);
   });
   std::vector<Expert> experts(op.experts);
   for (size_t i = 0; i < choices.size(); ++i) {
@@ -83,6 +83,7 @@ inline void run(const AddExperts& op) {
     const Expert& expert = experts[index];
     for (int row = 0; row < expert.inputs.rows; ++row) {
       stage_row(expert.inputs, row, normed + int64_t(expert.rows[row]) * width, width);
+      banks[expert.vision].gate_up.prepare_row(expert.inputs, row);
     }
   });
 
@@ -93,8 +94,13 @@ inline void run(const AddExperts& op) {
     const PackedBank& bank = banks[expert.vision];
     const int panel = item % most_panels;
     if (panel >= bank.gate_panels) return;
-    apply_gate(multiply_panel(expert.inputs, bank.gate_up, expert.index * bank.gate_panels + panel),
+    apply_gate(bank.gate_up.multiply_panel(expert.inputs, expert.index * bank.gate_panels + panel),
                expert.gated, panel);
+  });
+  for_each_row(banks[0].down.is_quantized() ? experts.size() : 0, [&](int index) {
+    const Expert& expert = experts[index];
+    for (int row = 0; row < expert.gated.rows; ++row)
+      banks[expert.vision].down.prepare_row(expert.gated, row);
   });
   const int down_panels = stacked_outputs(width) / kPanelColumns;
   // A row's experts are added in the order of their numbers, whatever the other rows chose.
@@ -102,7 +108,7 @@ inline void run(const AddExperts& op) {
     const int columns = std::min(kPanelColumns, width - panel * kPanelColumns);
     for (const Expert& expert : experts) {
       const float* sums =
-          multiply_panel(expert.gated, banks[expert.vision].down, expert.index * down_panels + panel);
+          banks[expert.vision].down.multiply_panel(expert.gated, expert.index * down_panels + panel);
       for (int row = 0; row < expert.gated.rows; ++row, sums += kPanelColumns) {
         float* to = op.hidden.row(expert.rows[row]) + panel * kPanelColumns;
         for (int i = 0; i < columns; i += kLanes) {

@@ -6,6 +6,8 @@ constexpr int kPasses = 2;
 
 FD_INLINE void store_inputs(Input* to, Floats values) { store(to, values); }
 
+FD_INLINE Floats load_inputs(const Input* from) { return load<Floats>(from); }
+
 FD_INLINE Floats multiply_add(Floats sum, Words weights, const Input* pair, int pass) {
   return fma(Floats(pass == 0 ? weights << 16 : weights & 0xffff0000u), splat(pair[pass]), sum);
 }

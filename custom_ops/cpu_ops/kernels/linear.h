@@ -21,12 +21,13 @@ inline void apply_gate(const float* gate, const StagedInputs& gated, int panel) 
 
 inline void run(const AddGatedMlp& op) {
   static Scratch<Input> scratch;
-  const PackedMatrix gate_up(op.gate_up);
+  const Matrix gate_up(op.gate_up);
   const StagedInputs gated{op.count, scratch.get(StagedInputs::size(op.count, op.down.inputs))};
   const StagedInputs inputs =
       stage(op.count, op.hidden.width, [&](int row) { return op.hidden.row(row); }, op.norm.data, op.epsilon);
+  gate_up.prepare(inputs);
   parallel_for(gate_up.panels,
-               [&](int panel) { apply_gate(multiply_panel(inputs, gate_up, panel), gated, panel); });
+               [&](int panel) { apply_gate(gate_up.multiply_panel(inputs, panel), gated, panel); });
   multiply(gated, op.down, op.hidden, Write::kAdd);
 }
 

@@ -28,6 +28,10 @@ struct alignas(32) PanelHeader {
   int64_t first_patch;  // in step order, ended by one whose step is past the panel
 };
 
+inline uint8_t* cache_aligned(const uint8_t* bytes) {
+  return const_cast<uint8_t*>(bytes) + (-reinterpret_cast<uintptr_t>(bytes) & 63);
+}
+
 class PackedMatrix {
  public:
   PackedMatrix(const uint8_t* bytes, int outputs, int inputs)
@@ -35,12 +39,7 @@ class PackedMatrix {
         inputs(inputs),
         panels(ceil_div(outputs, kPanelColumns)),
         steps(ceil_div(inputs, 2)),
-        base_(const_cast<uint8_t*>(bytes) + (-reinterpret_cast<uintptr_t>(bytes) & 63)) {}
-
-  explicit PackedMatrix(const Weight& weight)
-      : PackedMatrix(weight.bytes.data, weight.outputs, weight.inputs) {
-    require(weight.bytes.width >= bytes_with(panels), "a weight", "is smaller than its shape");
-  }
+        base_(cache_aligned(bytes)) {}
 
   int64_t bytes_with(int64_t patches) const { return 63 + panel_offset(panels) + patches * sizeof(Patch); }
   PanelHeader& header(int panel) const { return reinterpret_cast<PanelHeader*>(base_)[panel]; }
@@ -159,7 +158,7 @@ inline std::vector<Patch> pack_panel(const Pack& op, const PackedMatrix& matrix,
   return patches;
 }
 
-inline int64_t run(const Pack& op) {
+inline int64_t pack_exactly(const Pack& op) {
   const PackedMatrix matrix(op.packed.data, op.outputs(), op.inputs);
   const int64_t usual_patches = matrix.panels * (1 + matrix.steps / 4);
   if (op.packed.width < matrix.bytes_with(usual_patches)) return matrix.bytes_with(usual_patches);
@@ -173,22 +172,17 @@ inline int64_t run(const Pack& op) {
   return matrix.bytes_with(used);
 }
 
-// Reads the embedding from the packed matrix, so a tied output head needs no second copy.
-inline void run(const Embed& op) {
-  const PackedMatrix matrix(op.embedding);
-  parallel_for(op.rows.count, [&](int row) {
-    const int panel = op.rows[row].token / kPanelColumns, column = op.rows[row].token % kPanelColumns;
-    const PanelHeader& header = matrix.header(panel);
-    const int place = 2 * place_of_column(column), vector = place / kVectorBytes;
-    const int code_at = vector / 2 * kVectorBytes + place % kVectorBytes, shift = vector % 2 * 4;
-    float* out = op.hidden.row(row);
-    for (int input = 0; input < matrix.inputs; ++input) {
-      const uint8_t* step = matrix.panel(panel) + input / 2 * kStepBytes + input % 2;
-      out[input] = to_float(header.table[step[code_at] >> shift & 15] << 8 | step[kPanelColumns + place]);
-    }
-    for (const Patch* patch = matrix.patches() + header.first_patch; patch->step < matrix.steps; ++patch) {
-      const int input = 2 * patch->step + patch->index % 2;
-      if (patch->index / 2 == column && input < matrix.inputs) out[input] = to_float(patch->value);
-    }
-  });
+inline void read_packed(const PackedMatrix& matrix, int output, float* out) {
+  const int panel = output / kPanelColumns, column = output % kPanelColumns;
+  const PanelHeader& header = matrix.header(panel);
+  const int place = 2 * place_of_column(column), vector = place / kVectorBytes;
+  const int code_at = vector / 2 * kVectorBytes + place % kVectorBytes, shift = vector % 2 * 4;
+  for (int input = 0; input < matrix.inputs; ++input) {
+    const uint8_t* step = matrix.panel(panel) + input / 2 * kStepBytes + input % 2;
+    out[input] = to_float(header.table[step[code_at] >> shift & 15] << 8 | step[kPanelColumns + place]);
+  }
+  for (const Patch* patch = matrix.patches() + header.first_patch; patch->step < matrix.steps; ++patch) {
+    const int input = 2 * patch->step + patch->index % 2;
+    if (patch->index / 2 == column && input < matrix.inputs) out[input] = to_float(patch->value);
+  }
 }

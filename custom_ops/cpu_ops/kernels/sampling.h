@@ -142,6 +142,10 @@ inline void run(const Sample& op) {
   parallel_for(op.picks.count, [&](int index) { op.outcomes[index].token = sample(op, index); });
 }
 
+inline void run(const WriteDrafts& op) {
+  for (int index = 0; index < op.picks.count; ++index) write_draft(op, index);
+}
+
 inline void run(const PostProcessNormal& op) {
   for (int index = 0; index < op.picks.count; ++index) commit_slot(op, index);
 }

@@ -45,12 +45,12 @@ FD_INLINE void with_constant(int n, Use use) {
 
 // Calls tile(first_row, rows as a constant) over rows [first, end). The last two tiles share their rows
 // evenly, because a tile of one or two rows waits on its own additions.
-template <class Tile>
+template <int Most = kTileRows, class Tile>
 FD_INLINE void for_each_row_tile(int first, int end, Tile tile) {
   while (first < end) {
     const int left = end - first;
-    const int rows = left <= kTileRows ? left : std::min(kTileRows, (left + 1) / 2);
-    with_constant<kTileRows>(rows, [&](auto constant) FD_ALWAYS { tile(first, constant); });
+    const int rows = left <= Most ? left : std::min(Most, (left + 1) / 2);
+    with_constant<Most>(rows, [&](auto constant) FD_ALWAYS { tile(first, constant); });
     first += rows;
   }
 }

@@ -23,6 +23,11 @@ FD_INLINE Ints lane_numbers() {
   return load<Ints>(kNumbers);
 }
 
+template <int Distance, size_t... Lanes>
+FD_INLINE Floats swap_lanes(Floats values, std::index_sequence<Lanes...>) {
+  return Floats{values[Lanes ^ Distance]...};
+}
+
 FD_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 FD_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 

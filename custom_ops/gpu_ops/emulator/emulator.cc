@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <ucontext.h>
 
+#include <deque>
+
 #include "../product.cuh"
 
 namespace fd::cuda {
@@ -22,7 +24,8 @@ struct Thread {
   jmp_buf resume;
   bool started, finished;
   int exchanges;
-  std::vector<Copy> pending_copies;
+  std::vector<Copy> open_group;
+  std::deque<std::vector<Copy>> copy_groups;
 };
 
 struct Barrier {
@@ -39,7 +42,7 @@ char mailboxes[kMostThreads / kWarp][2][kWarp][32];
 std::vector<uint4> shared_memory;
 const std::function<void()>* current_kernel;
 jmp_buf scheduler;
-bool progressed;
+bool progressed, awaited;
 thread_local cudaGraph_t capturing = nullptr;
 
 void expect(bool holds, const char* complaint) {
@@ -92,6 +95,7 @@ void run_block() {
   block_barrier = {count, 0, 0};
   for (int i = 0; i < count; ++i) {
     threads[i].finished = false, threads[i].exchanges = 0;
+    threads[i].copy_groups.clear();
     warp_barriers[i / kWarp] = {std::min(kWarp, count - i / kWarp * kWarp), 0, 0};
   }
   while (block_barrier.living > 0) {
@@ -117,17 +121,21 @@ cudaError_t unless_capturing() { return capturing ? cudaErrorStreamCaptureUnsupp
 
 void enqueue(std::function<void()> work) { capturing ? capturing->push_back(std::move(work)) : work(); }
 
-void run_grid(dim3 grid, int count, int shared_bytes, const std::function<void()>& kernel) {
+void run_grid(dim3 grid, int count, int shared_bytes, bool early, const std::function<void()>& kernel) {
   expect(count > 0 && count <= kMostThreads && grid.x * grid.y * grid.z > 0 && grid.y < 65536 &&
              grid.z < 65536 && shared_bytes <= 99 << 10,
          "a launch is outside the limits of sm_89");
   gridDim = grid, blockDim = dim3(count), current_kernel = &kernel;
   shared_memory.resize(shared_bytes / sizeof(uint4) + 1);
+  awaited = !early;
   for (unsigned i = 0; i < grid.x * grid.y * grid.z; ++i) {
     blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
     run_block();
   }
+  expect(awaited, "a kernel that starts early never waits");
 }
+
+void await_last_kernel() { awaited = true; }
 
 void __syncthreads() { wait_at(block_barrier); }
 
@@ -181,14 +189,20 @@ void load_matrices(uint32_t (&words)[4], const void* row, bool transposed) {
 }
 
 // The target is spoilt at once and filled only at the wait, so reading it too early or too late shows.
-void copy_async(void* shared, const void* global, bool real) {
-  threads[threadIdx.x].pending_copies.push_back({shared, real ? load_once(global) : uint4{}});
+void copy_async(void* shared, const void* global, bool real, bool) {
+  threads[threadIdx.x].open_group.push_back({shared, real ? load_once(global) : uint4{}});
   memset(shared, kPoison, sizeof(uint4));
 }
 
-void await_copies() {
-  for (const Copy& copy : threads[threadIdx.x].pending_copies) *static_cast<uint4*>(copy.to) = copy.bytes;
-  threads[threadIdx.x].pending_copies.clear();
+void end_copy_group() {
+  Thread& thread = threads[threadIdx.x];
+  thread.copy_groups.push_back(std::move(thread.open_group));
+}
+
+void await_copies(size_t pending) {
+  for (auto& groups = threads[threadIdx.x].copy_groups; groups.size() > pending; groups.pop_front()) {
+    for (const Copy& copy : groups.front()) *static_cast<uint4*>(copy.to) = copy.bytes;
+  }
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
@@ -227,7 +241,8 @@ void multiply_many(const Bf16* inputs, int rows, const Matrix& weight, void* out
                    cudaStream_t) {
   enqueue([=] {
     for (int64_t i = 0; i < int64_t(rows) * weight.outputs; ++i) {
-      const Bf16 *x = inputs + i / weight.outputs * weight.stride, *w = weight.row(i % weight.outputs);
+      const Bf16* x = inputs + i / weight.outputs * weight.stride;
+      const Bf16* w = reinterpret_cast<const Bf16*>(weight.row(i % weight.outputs));
       float sum = add ? static_cast<float*>(out)[i] : 0;
       for (int k = 0; k < weight.stride; ++k) sum += widen(x[k]) * widen(w[k]);
       if (bf16_out) {

@@ -33,6 +33,7 @@ class ResourceManagerV1:
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
         self._pulls: dict[Sequence, Pull] = {}
+        self._borrowers: set[Sequence] = set()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._failures: list[TokenOutput] = []
         self._stats = EngineStats()
@@ -73,6 +74,15 @@ class ResourceManagerV1:
                 budget -= chunks[-1].end - chunks[-1].start
         return chunks
 
+    def lend(self, sequence: Sequence) -> bool:
+        """Finds a position for one more draft token until `commit`. A draft preempts nobody."""
+        if len(sequence.tokens) + len(sequence.drafts) == len(sequence.blocks) * self._config.block_size:
+            if (blocks := self.pool.acquire((), 1)) is None:
+                return False
+            sequence.blocks.extend(blocks)
+        self._borrowers.add(sequence)
+        return True
+
     def commit(self, outputs: list[TokenOutput]) -> list[TokenOutput]:
         """Returns the outputs, and the failure of any request that a decode node has preempted."""
         for output in outputs:
@@ -81,10 +91,15 @@ class ResourceManagerV1:
                 continue
             if len(sequence.tokens) == len(sequence.request.prompt):
                 output.prompt = PromptReport(sequence.cached_tokens or 0, sequence.prompt_scores)
+            if sequence.computed < len(sequence.tokens):  # the last token was a draft, and proved right
+                self._advance(sequence, len(sequence.tokens))
+                self._stats.accepted_drafts += 1
             sequence.tokens.append(output.token)
             if output.finish:
                 self._lease_out(sequence)
                 self._vacate(sequence)
+        while self._borrowers:
+            self._settle(self._borrowers.pop())
         failures, self._failures = self._failures, []
         return outputs + failures
 
@@ -94,6 +109,13 @@ class ResourceManagerV1:
         stats.cache_usage = 1 - self.pool.free / self.pool.size
         stats.leases = len(self._lessor or ())
         return stats
+
+    def _settle(self, sequence: Sequence) -> None:
+        self._stats.drafts += len(sequence.drafts)
+        sequence.drafts.clear()
+        used = -(-sequence.computed // self._config.block_size)
+        self.pool.release(sequence.blocks[used:])
+        del sequence.blocks[used:]
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self._config.block_size)

@@ -15,6 +15,8 @@ from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput, 
 SLOW_SECONDS = 0.025
 MASKS_ASIDE = 16
 
+Mask = NDArray[np.uint32] | None
+
 _aside = ThreadPoolExecutor(2, "mask")
 
 
@@ -31,6 +33,10 @@ class Guide:
         self._mask = np.empty((1, -(-len(vocabulary.token_bytes) // 32)), np.uint32)
         self._pending: Future[None] | None = None
         self._masks_aside = 0
+        self._mask_is_current = self._answering = False
+        self._draft_masks: list[Mask] = []
+        markers = (self._opener, vocabulary.markers and vocabulary.markers.think_end_id)
+        self._turning_points = {*markers, *vocabulary.eos_ids, *vocabulary.call_ids[:1]}
         if request.must_call:
             self._begin_calls()
 
@@ -38,22 +44,53 @@ class Guide:
     def ready(self) -> bool:
         return self._pending is None or self._pending.done()
 
-    def mask(self) -> NDArray[np.uint32] | None:
+    @property
+    def takes_drafts(self) -> bool:
+        """Drafts stay within one phase, and away from slow masks."""
+        undecided = self._matcher and self._calls
+        return self._thinking or (self._answering and not (undecided or self._masks_aside or self._pending))
+
+    def mask(self) -> Mask:
         """A bit for each token that may come next, or None if any may."""
         if self._thinking or not self._matcher:
             return None
         if self._pending:
             self._pending.result()
-        else:
+        elif not self._mask_is_current:
             self._fill_mask()
         if self._calls:
             word, bit = divmod(self._vocabulary.call_ids[0], 32)
             self._mask[0, word] |= 1 << bit
         return self._mask
 
+    def fixed_token(self) -> int | None:
+        """The next token of text that the grammar leaves no choice about."""
+        if self._thinking or not (self._matcher and self.takes_drafts):
+            return None
+        return next(iter(self._matcher.find_jump_forward_tokens()), None)
+
+    def try_draft(self, token: int) -> bool:
+        """Moves past a draft token until `end_drafts`, if it may come next."""
+        if token in self._turning_points:
+            return False
+        if (mask := self.mask()) is not None:
+            if not (mask[0, token // 32] >> token % 32 & 1 and self._matcher.accept_token(token)):
+                return False
+            mask, self._mask_is_current = mask.copy(), False
+        self._draft_masks.append(mask)
+        return True
+
+    def end_drafts(self) -> list[Mask]:
+        """Returns the mask before each draft token and after the last, and moves back to before them."""
+        masks, self._draft_masks = [*self._draft_masks, self.mask()], []
+        if len(masks) > 1 and masks[0] is not None:
+            self._matcher.rollback(len(masks) - 1)
+        self._mask_is_current = False
+        return masks
+
     def follow(self, output: TokenOutput) -> None:
         """Labels a tool call's tokens, and ends the reply when the grammar is finished."""
-        self._pending = None
+        self._pending, self._answering = None, output.label == Label.ANSWER
         ends_text = output.token in self._vocabulary.eos_ids
         if output.label != Label.ANSWER and output.finish != Finish.STOP:
             self._thinking = (self._thinking or output.token == self._opener) and not output.thinking_end
@@ -79,6 +116,7 @@ class Guide:
     def _fill_mask(self) -> None:
         started = time.thread_time()
         self._matcher.fill_next_token_bitmask(self._mask.view(np.int32))
+        self._mask_is_current = True
         slow = time.thread_time() - started > SLOW_SECONDS
         self._masks_aside = MASKS_ASIDE if slow else max(self._masks_aside - 1, 0)
 

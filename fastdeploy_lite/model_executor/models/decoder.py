@@ -25,6 +25,9 @@ from fastdeploy_lite.model_executor.ops.interface import (
     Weight,
 )
 
+# No later layer averages out an error in the embedding's or the head's weights.
+VOCABULARY_BITS = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Layer:
@@ -39,15 +42,29 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, block_size: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        block_size: int,
+        drafts_for: "Decoder | None" = None,
+    ) -> None:
+        """A draft model borrows the embedding of the model that it `drafts_for`."""
         self._ops = ops
         self._config = config
         self._weights = weights = Weights(config, checkpoint)
         self.shape = AttentionShape(
             config.num_key_value_heads, config.num_attention_heads, config.head_dim, block_size
         )
-        self._embedding = ops.weight(weights.embedding())
-        self._head = self._embedding if config.tie_word_embeddings else ops.weight(weights.head())
+        self._embedding: Weight
+        if drafts_for:
+            self._embedding = drafts_for._embedding
+            self._head = ops.weight(weights.embedding() if config.tie_word_embeddings else weights.head())
+        else:
+            self._head = self._embedding = ops.weight(weights.embedding(), least_bits=VOCABULARY_BITS)
+            if not config.tie_word_embeddings:
+                self._head = ops.weight(weights.head(), least_bits=VOCABULARY_BITS)
         self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
         self._final_norm = self._load_norm("norm")
         self._frequencies = ops.vector(config.rope.frequencies(config.head_dim))

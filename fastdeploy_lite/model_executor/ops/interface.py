@@ -21,7 +21,7 @@ Activation = Any
 class Batch(NamedTuple):
     rows: Records  # of ROW
     blocks: Records  # of INDEX: each sequence's cache blocks, one sequence after another
-    lone_rows: int  # how many rows at the start are each their sequence's only one
+    lone_rows: int  # how many rows at the start have few neighbours in their sequence
     places: Records | None = None  # of PLACE, one for each row, where RoPE has several axes
     has_vision: bool = False  # some place is part of an image
 
@@ -109,8 +109,8 @@ class Ops(Protocol):
 
     def overwrite(self, activation: Activation, row: int, values: NDArray[np.float32]) -> Activation: ...
 
-    def weight(self, *parts: Bf16) -> Weight:
-        """From matrices of [outputs, inputs], joined along their outputs."""
+    def weight(self, *parts: Bf16, least_bits: int = 0) -> Weight:
+        """From matrices of [outputs, inputs], joined along their outputs. Quantizing leaves `least_bits`."""
 
     def gated_weight(self, *pairs: Bf16) -> Weight:
         """From a gate and an up matrix, or those of each expert in turn."""

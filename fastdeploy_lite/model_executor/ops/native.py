@@ -22,10 +22,16 @@ class PackedWeight(NamedTuple):
     packed: Buffer
     outputs: int
     inputs: int
+    bits: int
 
 
 class NativeOps:
-    def __init__(self, device: Device, max_rows: int, max_picks: int) -> None:
+    def __init__(
+        self, device: Device, max_rows: int, max_picks: int, bits: int = 16, *, in_background: bool = False
+    ) -> None:
+        """Weights get `bits` each. `in_background`, they are quantized on this thread, beside other ops."""
+        self._bits = bits
+        self._in_background = in_background
         self.device = device
         self._kernels = device.kernels
         self._max_rows = max_rows
@@ -44,18 +50,16 @@ class NativeOps:
         self._kernels.upload(values, activation, row)
         return activation
 
-    def weight(self, *parts: Bf16) -> PackedWeight:
-        return PackedWeight(self._pack(parts, JOINED), sum(map(len, parts)), parts[0].shape[1])
+    def weight(self, *parts: Bf16, least_bits: int = 0) -> PackedWeight:
+        return self._pack(parts, JOINED, sum(map(len, parts)), max(self._bits, least_bits))
 
     def gated_weight(self, *pairs: Bf16) -> PackedWeight:
-        inner, inputs = pairs[0].shape
-        return PackedWeight(self._pack(pairs, GATED), len(pairs) * (inner + -inner % GATE_RUN), inputs)
+        inner = len(pairs[0])
+        return self._pack(pairs, GATED, len(pairs) * (inner + -inner % GATE_RUN), self._bits)
 
     def stacked_weight(self, *matrices: Bf16) -> PackedWeight:
-        outputs, inputs = matrices[0].shape
-        return PackedWeight(
-            self._pack(matrices, STACKED), len(matrices) * (outputs + -outputs % STACK_UNIT), inputs
-        )
+        outputs = len(matrices[0])
+        return self._pack(matrices, STACKED, len(matrices) * (outputs + -outputs % STACK_UNIT), self._bits)
 
     def vector(self, values: NDArray[np.float32]) -> Buffer:
         return self.activation(values[None])
@@ -158,12 +162,12 @@ class NativeOps:
         self._kernels.logits(picks.count, picks.buffer, *head, hidden, *norm, logits)
         return logits
 
-    def _pack(self, parts: tuple[Bf16, ...], joint: int) -> Buffer:
+    def _pack(self, parts: tuple[Bf16, ...], joint: int, outputs: int, bits: int) -> PackedWeight:
         size = 1
         packed = self.device.empty(1, size)
-        while (needed := self._kernels.pack(packed, joint, *parts)) > size:
+        while (needed := self._kernels.pack(packed, joint, bits, self._in_background, *parts)) > size:
             size, packed = needed, self._reserved(1, needed)
-        return packed
+        return PackedWeight(packed, outputs, parts[0].shape[1], bits)
 
     def _output(self, name: str, width: int, rows: int | None = None) -> Buffer:
         """Allocated once, so a step allocates nothing and can be captured in a graph."""

@@ -68,7 +68,7 @@ class ReferenceOps:
         activation[row : row + len(values)] = self.activation(values)
         return activation
 
-    def weight(self, *parts: Bf16) -> Tensor:
+    def weight(self, *parts: Bf16, least_bits: int = 0) -> Tensor:
         return paddle.to_tensor(widen(np.concatenate(parts)))
 
     def gated_weight(self, *pairs: Bf16) -> Tensor:

@@ -1,0 +1,75 @@
+"""What speculation has measured so far: the cost of a pass, and how often each kind of guess is right."""
+
+from bisect import bisect_left
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+# A graph's first run allocates and its second is captured.
+WARM_UP_PASSES = 2
+# Contexts grow and neighbours come and go, so a cost is forgotten after this many steps, and tried again.
+FRESH_STEPS = 64
+# A cost falls at once but rises slowly, because a pass is only ever delayed by accident.
+RISE = 1.05
+REMEMBERED_GUESSES = 200
+PRIOR_GUESSES = 4
+
+
+@dataclass(slots=True)
+class _Timing:
+    seconds: float = 0
+    step: int = -FRESH_STEPS
+    passes: int = 0
+
+
+class Curve(list[tuple[int, float]]):
+    """Sizes of pass, in rising order, with their seconds."""
+
+    def has(self, rows: int) -> bool:
+        return any(size == rows for size, _ in self)
+
+    def covers(self, rows: int) -> bool:
+        return bool(self) and rows <= self[-1][0]
+
+    def seconds(self, rows: int) -> float:
+        """Optimistic about what has not been timed, so that it comes to be."""
+        if not self:
+            return 0
+        above = bisect_left(self, (rows, 0))
+        if above < len(self):
+            (left, low), (right, high) = self[above - 1] if above else (0, 0.0), self[above]
+            return low + (high - low) * (rows - left) / (right - left)
+        (left, low), (right, high) = self[0], self[-1]
+        return high + max(high - low, 0) * (rows - right) / max(right - left, 1)
+
+
+class PassCosts:
+    """The seconds that a pass through a model takes, by its number of rows."""
+
+    def __init__(self) -> None:
+        self._timings: dict[int, _Timing] = {}
+
+    def record(self, rows: int, seconds: float, step: int) -> None:
+        timing = self._timings.setdefault(rows, _Timing())
+        timing.passes += 1
+        if timing.passes > WARM_UP_PASSES:
+            fresh = step - timing.step < FRESH_STEPS
+            timing.seconds, timing.step = min(seconds, timing.seconds * RISE) if fresh else seconds, step
+
+    def known(self, step: int) -> Curve:
+        timings = sorted(self._timings.items())
+        return Curve([(rows, each.seconds) for rows, each in timings if step - each.step < FRESH_STEPS])
+
+
+class HitRates:
+    """The chance that a guess of each kind is right, given that those before it were."""
+
+    def __init__(self) -> None:
+        self._rates: dict[Hashable, tuple[float, int]] = {}
+
+    def chance(self, kind: Hashable, prior: float) -> float:
+        return self._rates.get(kind, (prior, 0))[0]
+
+    def record(self, kind: Hashable, prior: float, hit: bool) -> None:
+        rate, count = self._rates.get(kind, (prior, PRIOR_GUESSES))
+        count = min(count + 1, REMEMBERED_GUESSES)
+        self._rates[kind] = rate + (hit - rate) / count, count

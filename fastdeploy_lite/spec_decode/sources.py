@@ -1,0 +1,105 @@
+"""Where draft tokens come from. A source guesses the token after a sequence's tokens and drafts."""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from fastdeploy_lite.model_executor.ops.reference_sampling import waiting_times
+from fastdeploy_lite.request import Markers, Scores
+from fastdeploy_lite.sequence import Chunk, Sequence
+from fastdeploy_lite.worker.model_runner import ModelRunner
+
+# The lengths of match that are looked for, each with a first idea of how often it goes on.
+MATCHES = ((8, 0.85), (4, 0.6), (2, 0.3))
+INDEXED_PROMPT_TOKENS = 8192
+RIVALS = 4
+# By how far the draft's token led the race, in steps of this many nats.
+LEAD_STEP = 0.25
+LEAD_PRIORS = (0.5, 0.65, 0.75, 0.82, 0.88, 0.9, 0.92, 0.94, 0.97)
+
+
+class Guess(NamedTuple):
+    token: int
+    kind: Hashable  # guesses of one kind are about equally often right
+    prior: float  # how often, until that has been measured
+
+
+class Source(Protocol):
+    def guess(self, sequence: Sequence) -> Guess | None: ...
+
+
+def _tail(sequence: Sequence, length: int) -> tuple[int, ...]:
+    return (*sequence.tokens[-length:], *sequence.drafts)[-length:]
+
+
+class Repeats:
+    """What followed the same tokens last time, in the prompt or the reply."""
+
+    def guess(self, sequence: Sequence) -> Guess | None:
+        tokens, followers, longest = sequence.tokens, sequence.followers, MATCHES[0][0]
+        for end in range(max(sequence.indexed, len(tokens) - INDEXED_PROMPT_TOKENS), len(tokens)):
+            before = tuple(tokens[max(end - longest, 0) : end])
+            for length, _ in MATCHES:
+                followers[hash(before[-length:])] = tokens[end]
+        sequence.indexed = len(tokens)
+        tail = _tail(sequence, longest)
+        for length, prior in MATCHES:
+            if (token := followers.get(hash(tail[-length:]))) is not None:
+                return Guess(token, ("repeat", length), prior)
+        return None
+
+
+class ForcedText:
+    """The rest of a wrap-up or a closer that seems to have begun."""
+
+    def __init__(self, markers: Markers) -> None:
+        self._closer = markers.closer
+
+    def guess(self, sequence: Sequence) -> Guess | None:
+        phrase = sequence.request.thinking_rules.wrap_up + self._closer
+        if len(phrase) == 1:
+            return None
+        tail = _tail(sequence, len(phrase))
+        for length in range(len(phrase) - 1, 0, -1):
+            if tail[-1] == phrase[length - 1] and tail[-length:] == phrase[:length]:
+                return Guess(phrase[length], ("forced", min(length, 3)), 0.95 if length > 1 else 0.3)
+        return None
+
+
+class FixedText:
+    """What a grammar leaves no choice about. It fixes characters, which the model may cut otherwise."""
+
+    def guess(self, sequence: Sequence) -> Guess | None:
+        token = sequence.guide.fixed_token() if sequence.guide else None
+        return None if token is None else Guess(token, "grammar", 0.85)
+
+
+class DraftModel:
+    """The model's 4-bit copy, which samples by the same rules and with the same noise.
+
+    It reads the real model's cache, and writes only positions that the real model then overwrites.
+    """
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+
+    def guesses(self, chunks: list[Chunk]) -> list[Guess]:
+        """One pass. Each chunk has the rows that the copy has not seen."""
+        guesses = []
+        for chunk, (token, scores) in zip(chunks, self._runner.draft(chunks, RIVALS), strict=True):
+            rank = min(int(_lead(chunk.sequence, token, scores) / LEAD_STEP), len(LEAD_PRIORS) - 1)
+            guesses.append(Guess(token, ("model", rank), LEAD_PRIORS[rank]))
+        return guesses
+
+
+def _lead(sequence: Sequence, token: int, scores: Scores) -> float:
+    """How much the real model's logits must differ from the copy's for a likely rival to win instead."""
+    request = sequence.request
+    logprobs = dict(zip(scores.top_ids, scores.top_logprobs, strict=True))
+    logprobs.pop(token, None)
+    results = [scores.logprob, *logprobs.values()]
+    if temperature := request.sampling.temperature:
+        position = len(sequence.tokens) + len(sequence.drafts) - len(request.prompt)
+        times = waiting_times([token, *logprobs], request.sampling.seed, request.choice, position)
+        results = [result - temperature * math.log(time) for result, time in zip(results, times, strict=True)]
+    return max(results[0] - max(results[1:], default=results[0]), 0)

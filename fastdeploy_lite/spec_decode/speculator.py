@@ -1,0 +1,144 @@
+"""Adds draft tokens to a step while each is likelier to save time than to cost it.
+
+A draft token counts only if it equals the real model's sample, so none of this can change a reply. A token
+that is right with chance p is worth p of the time that a token now takes, and is drafted if that pays for its
+row in the real pass and for any pass of the draft model.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fastdeploy_lite.request import TokenOutput
+from fastdeploy_lite.sequence import Chunk, Sequence
+from fastdeploy_lite.spec_decode.estimates import Curve, HitRates, PassCosts
+from fastdeploy_lite.spec_decode.sources import DraftModel, FixedText, ForcedText, Guess, Repeats, Source
+from fastdeploy_lite.worker.model_runner import ModelRunner
+
+ANY_MODEL_GUESS = Guess(0, "model", 0.8)
+# A free guess is preferred to a pass of the draft model if it is nearly as good.
+NEARLY = 0.9
+# The share of the running token rate that each step replaces.
+SMOOTHING = 1 / 16
+
+Lend = Callable[[Sequence], bool]  # finds a cache position for one more draft token
+
+
+@dataclass(slots=True)
+class _Draft:
+    sequence: Sequence
+    seen: int  # the positions that the draft model has keys and values for
+    chance: float = 1  # that all its tokens are right
+    guesses: list[list[Guess]] = field(default_factory=list)  # for each position, whether taken or not
+
+
+class Speculator:
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._options = runner.config.speculative_config
+        self._most_rows = min(runner.max_picks, runner.config.max_num_batched_tokens)
+        self._ends = frozenset(runner.vocabulary.eos_ids)
+        self._model = DraftModel(runner)
+        self._sources: list[Source] = [Repeats(), FixedText()]
+        if markers := runner.vocabulary.markers:
+            self._sources.append(ForcedText(markers))
+        self._costs, self._draft_costs, self._hits = PassCosts(), PassCosts(), HitRates()
+        self._drafts: list[_Draft] = []
+        self._step = self._batch_size = 0
+        self._started = self._drafted = self._tokens = self._seconds = 0.0
+
+    def extend(self, chunks: list[Chunk], lend: Lend) -> list[Chunk]:
+        """Only a step in which every request is decoding has time to spare."""
+        self._drafts = []
+        if len(chunks) > self._options.max_batch_size or not all(chunk.decodes for chunk in chunks):
+            return chunks
+        self._step += 1
+        self._started = time.perf_counter()
+        self._drafts = active = [_Draft(chunk.sequence, chunk.start) for chunk in chunks]
+        rows, costs = len(chunks), self._costs.known(self._step)
+        if rows != self._batch_size:
+            self._batch_size, self._tokens, self._seconds = rows, 0, 0
+        # Every price is reckoned from a step without drafts, so one is timed now and then.
+        for _ in range(self._options.num_speculative_tokens if costs.has(rows) else 0):
+            rate = self._tokens / self._seconds if self._seconds else len(chunks) / costs.seconds(len(chunks))
+            active = self._add_tokens(active[: self._most_rows - rows], rows, costs, rate, lend)
+            rows += len(active)
+            if not (active and costs.covers(rows)):  # larger passes are tried one round at a time
+                break
+        self._drafted = time.perf_counter()
+        if rows == len(chunks):
+            return chunks
+        return [chunk._replace(end=chunk.end + len(chunk.sequence.drafts)) for chunk in chunks]
+
+    def observe(self, outputs: list[TokenOutput]) -> None:
+        """Takes the step's outputs, before they are committed."""
+        if not self._drafts:
+            return
+        now = time.perf_counter()
+        rows = sum(1 + len(draft.sequence.drafts) for draft in self._drafts)
+        self._costs.record(rows, now - self._drafted, self._step)
+        self._tokens += (len(outputs) - self._tokens) * SMOOTHING
+        self._seconds += (now - self._started - self._seconds) * SMOOTHING
+        pending = {draft.sequence.request.id: iter(draft.guesses) for draft in self._drafts}
+        for output in outputs:
+            guesses = next(pending[output.request_id], ())
+            for token, kind, prior in guesses:
+                self._hits.record(kind, prior, token == output.token)
+
+    def _add_tokens(self, active: list[_Draft], rows: int, costs: Curve, rate: float, lend: Lend) -> list[_Draft]:
+        """Gives each draft at most one more token, and returns those that took it."""
+        choices = {id(draft): self._free_guess(draft) for draft in active}
+        if not (self._runner.draft_ready or any(choices.values())) or not active:
+            return []
+        growth = costs.seconds(rows + len(active)) - costs.seconds(rows)
+        row_price = max(growth, 0) / len(active) * rate
+        if self._runner.draft_ready:
+            self._ask_model(active, choices, row_price, rate)
+        return [draft for draft in active if self._take(draft, choices[id(draft)], row_price, lend)]
+
+    def _free_guess(self, draft: _Draft) -> Guess | None:
+        guesses = [guess for source in self._sources if (guess := source.guess(draft.sequence))]
+        draft.guesses.append(guesses)
+        return max(guesses, key=self._chance) if guesses else None
+
+    def _ask_model(
+        self, active: list[_Draft], choices: dict[int, Guess | None], row_price: float, rate: float
+    ) -> None:
+        usual = self._chance(ANY_MODEL_GUESS)
+        asking, chunks, gain = [], [], 0.0
+        for draft in active:
+            sequence, free = draft.sequence, self._chance(choices[id(draft)])
+            if free < NEARLY * usual and draft.chance * usual > row_price and _may_grow(sequence):
+                asking.append(draft)
+                chunks.append(Chunk(sequence, draft.seen, len(sequence.tokens) + len(sequence.drafts), False))
+                gain += draft.chance * usual - row_price
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        if gain <= self._draft_costs.known(self._step).seconds(rows) * rate:
+            return
+        started = time.perf_counter()
+        for draft, chunk, guess in zip(asking, chunks, self._model.guesses(chunks), strict=True):
+            if (free_guess := choices[id(draft)]) and free_guess.token == guess.token:
+                guess = guess._replace(kind=(guess.kind, "seconded"), prior=(1 + guess.prior) / 2)
+            draft.seen, choices[id(draft)] = chunk.end, guess
+            draft.guesses[-1] += guess, ANY_MODEL_GUESS._replace(token=guess.token)
+        self._draft_costs.record(rows, time.perf_counter() - started, self._step)
+
+    def _take(self, draft: _Draft, guess: Guess | None, row_price: float, lend: Lend) -> bool:
+        sequence = draft.sequence
+        draft.chance *= self._chance(guess)
+        if not guess or draft.chance <= row_price or guess.token in self._ends or not _may_grow(sequence):
+            return False
+        if not lend(sequence) or (sequence.guide and not sequence.guide.try_draft(guess.token)):
+            return False
+        sequence.drafts.append(guess.token)
+        return True
+
+    def _chance(self, guess: Guess | None) -> float:
+        return self._hits.chance(guess.kind, guess.prior) if guess else 0
+
+
+def _may_grow(sequence: Sequence) -> bool:
+    """The real pass adds a token of its own after the drafts."""
+    request = sequence.request
+    room = len(request.prompt) + request.max_tokens - len(sequence.tokens) - len(sequence.drafts)
+    return room > 1 and (not sequence.guide or sequence.guide.takes_drafts)

@@ -1,0 +1,90 @@
+"""The speculator on simulated machines, whose clock and whose draft model's luck the test controls."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.request import (
+    Finish,
+    Label,
+    Request,
+    Sampling,
+    Scores,
+    ThinkingEnd,
+    TokenOutput,
+    Vocabulary,
+)
+from fastdeploy_lite.sequence import Chunk, Sequence
+from fastdeploy_lite.spec_decode import speculator
+
+STEPS = 1500
+
+
+def speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds):
+    """A pass takes a second, or longer once it has over `free_rows` rows. Token n + 1 follows token n."""
+    rng, clock = random.Random(0), SimpleNamespace(now=0)
+    monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def seconds(rows):
+        return max(1, rows / free_rows)
+
+    def draft(chunks, _):
+        clock.now += draft_seconds * seconds(len(chunks)) * rng.uniform(0.95, 1.05)
+        tokens = [chunk.end if rng.random() < acceptance else -rng.randrange(1, 10**9) for chunk in chunks]
+        return [(token, Scores(0, [token, -1], [0, -1])) for token in tokens]
+
+    runner = SimpleNamespace(
+        config=Config(max_num_batched_tokens=256),
+        max_picks=64,
+        vocabulary=Vocabulary([], (), None),
+        draft_ready=True,
+        draft=draft,
+    )
+    policy = speculator.Speculator(runner)
+    sequences = [
+        Sequence(Request(index, [0], 10**6, Sampling(temperature=0)), [0, 1]) for index in range(streams)
+    ]
+    for _ in range(STEPS):
+        chunks = [Chunk(each, len(each.tokens) - 1, len(each.tokens), False) for each in sequences]
+        chunks = policy.extend(chunks, lambda _: True)
+        clock.now += seconds(sum(chunk.end - chunk.start for chunk in chunks)) * rng.uniform(0.95, 1.05)
+        outputs = []
+        for each in sequences:
+            for token, guess in enumerate([*each.drafts, None], len(each.tokens)):
+                outputs.append(
+                    TokenOutput(each.request.id, token, Label.ANSWER, Finish.UNFINISHED, ThinkingEnd.NOT_HERE)
+                )
+                if guess != token:
+                    break
+        policy.observe(outputs)
+        for output in outputs:
+            sequences[output.request_id].tokens.append(output.token)
+            sequences[output.request_id].drafts.clear()
+    return sum(len(each.tokens) - 2 for each in sequences) / clock.now / (streams / seconds(streams))
+
+
+@pytest.mark.parametrize(
+    ("streams", "acceptance", "free_rows", "draft_seconds"),
+    [
+        (1, 0.0, 6, 0.3),
+        (1, 0.2, 6, 0.3),
+        (1, 0.88, 6, 0.3),
+        (1, 0.6, 6, 0.3),
+        (1, 0.88, 6, 1.0),
+        (1, 0.7, 1, 0.3),
+        (2, 0.88, 6, 0.3),
+        (8, 0.88, 6, 0.3),
+        (16, 0.88, 6, 0.3),
+        (8, 0.88, 100, 0.3),
+    ],
+)
+def test_it_comes_near_the_best_fixed_depth(monkeypatch, streams, acceptance, free_rows, draft_seconds):
+    def at_depth(depth):
+        one = max(1, streams / free_rows)
+        step = max(1, streams * (depth + 1) / free_rows) + depth * draft_seconds * one
+        return sum(acceptance**index for index in range(depth + 1)) * one / step
+
+    found = speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds)
+    assert found > max(0.97, 0.93 * max(map(at_depth, range(8))))

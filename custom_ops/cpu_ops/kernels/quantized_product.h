@@ -115,6 +115,7 @@ __attribute__((noinline)) void multiply_groups(const Input* inputs, const uint8_
   for (int group = 0; group < groups; ++group, inputs += kGroup, block += block_bytes(Bits)) {
     for (int vector = 0; vector < kPanelVectors; vector += kTileVectors) {
       multiply_group<Bits, Rows, kTileVectors, OnlyPass>(inputs, block, vector, table, sums, ahead);
+      asm volatile("" ::: "memory");  // or the compiler keeps `sums` in registers that the dots need
     }
   }
   wanted = ahead;

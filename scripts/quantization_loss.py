@@ -54,7 +54,9 @@ def main() -> None:
     exact = list(logprobs(folder, BITS[None], tokens))
     for name in ("wint8", "wint4"):
         pieces = zip(exact, logprobs(folder, BITS[name], tokens), strict=True)
-        losses, same = np.hstack([((np.exp(p) * (p - q)).sum(1), p.argmax(1) == q.argmax(1)) for p, q in pieces])
+        losses, same = np.hstack(
+            [((np.exp(p) * (p - q)).sum(1), p.argmax(1) == q.argmax(1)) for p, q in pieces]
+        )
         error = losses.std() / len(losses) ** 0.5
         print(f"{name}: mean KL {losses.mean():.5f} +- {error:.5f}, same top token {same.mean():.1%}")
 

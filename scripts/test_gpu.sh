@@ -29,14 +29,25 @@ if [[ $kernels == cuda ]]; then
 print(next(pathlib.Path(nvidia.__path__[0]).glob("*/include/cublasLt.h")).parents[1])')
   export ARCHS CUBLAS
 fi
-"${pytest[@]}" -rP "${op_tests[@]}" tests/gpu | grep -v '^___' || status=1
+"$python" -c "from tests.gpu.c_device import CDevice; CDevice('$kernels'), CDevice('portable')"  # builds
 
+jobs=()
+beside() {
+  { output=$("$@" 2>&1) || failed=1; grep -v '^___' <<<"$output"; exit "${failed:-0}"; } &
+  jobs+=($!)
+}
+# Each has a folder of its own, because pytest clears the shared one.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+beside "${pytest[@]}" --basetemp "$scratch/ops" "${op_tests[@]}"
+beside "${pytest[@]}" --basetemp "$scratch/runner" -rP tests/gpu
 if [[ $kernels == cuda ]]; then
   # Without torch's allocator each buffer is an allocation of its own, so an overrun is seen.
   for tool in memcheck racecheck; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 60 compute-sanitizer --tool $tool --error-exitcode 1 \
-      --kernel-name kns=2fd4cuda "${pytest[@]}" tests/gpu -k start_up_check_passes || status=1
+    beside env PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 90 compute-sanitizer --tool $tool --error-exitcode 1 \
+      --kernel-name kns=2fd4cuda "${pytest[@]}" --basetemp "$scratch/$tool" tests/gpu -k start_up_check_passes
   done
 fi
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
 timeout 240 "$python" -m tests.gpu.benchmark "$kernels" || status=1
 exit $status

@@ -85,6 +85,7 @@ def eager_drafts(monkeypatch):
     def eager(speculator, runner):
         build(speculator, runner)
         speculator._costs, speculator._draft_costs = fixed(1), fixed(0)
+        speculator._ledger.record = lambda *_: None
         if runner._draft_loader:
             runner._draft_loader.join()
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from fastdeploy_lite.request import TokenOutput
 from fastdeploy_lite.sequence import Chunk, Sequence
-from fastdeploy_lite.spec_decode.estimates import Curve, HitRates, PassCosts
+from fastdeploy_lite.spec_decode.estimates import Curve, HitRates, Ledger, PassCosts
 from fastdeploy_lite.spec_decode.sources import DraftModel, FixedText, ForcedText, Guess, Repeats, Source
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
@@ -20,6 +20,10 @@ ANY_MODEL_GUESS = Guess(0, "model", 0.8)
 NEARLY = 0.9
 # The share of the running token rate that each step replaces.
 SMOOTHING = 1 / 16
+# Prices are raised by this much, for the Python that is not timed, and because noise makes some look low.
+CAUTION = 1.1
+# A graph's first run allocates, and its second is captured.
+GPU_WARM_UP = 2
 
 Lend = Callable[[Sequence], bool]  # finds a cache position for one more draft token
 
@@ -42,10 +46,12 @@ class Speculator:
         self._sources: list[Source] = [Repeats(), FixedText()]
         if markers := runner.vocabulary.markers:
             self._sources.append(ForcedText(markers))
-        self._costs, self._draft_costs, self._hits = PassCosts(), PassCosts(), HitRates()
+        warm_up = GPU_WARM_UP if runner.ASYNCHRONOUS else 0
+        self._costs, self._draft_costs, self._hits = PassCosts(warm_up), PassCosts(warm_up), HitRates()
+        self._ledger = Ledger()
         self._drafts: list[_Draft] = []
         self._step = self._batch_size = 0
-        self._started = self._drafted = self._tokens = self._seconds = 0.0
+        self._started = self._drafted = self._plain_seconds = self._tokens = self._seconds = 0.0
 
     def extend(self, chunks: list[Chunk], lend: Lend) -> list[Chunk]:
         """Only a step in which every request is decoding has time to spare."""
@@ -53,14 +59,18 @@ class Speculator:
         if len(chunks) > self._options.max_batch_size or not all(chunk.decodes for chunk in chunks):
             return chunks
         self._step += 1
+        if not self._ledger.allows(len(chunks)):
+            return chunks
         self._started = time.perf_counter()
         self._drafts = active = [_Draft(chunk.sequence, chunk.start) for chunk in chunks]
         rows, costs = len(chunks), self._costs.known(self._step)
+        self._plain_seconds = costs.seconds(rows)
         if rows != self._batch_size:
             self._batch_size, self._tokens, self._seconds = rows, 0, 0
         # Every price is reckoned from a step without drafts, so one is timed now and then.
         for _ in range(self._options.num_speculative_tokens if costs.has(rows) else 0):
-            rate = self._tokens / self._seconds if self._seconds else len(chunks) / costs.seconds(len(chunks))
+            plain_rate = len(chunks) / self._plain_seconds
+            rate = CAUTION * max(plain_rate, self._tokens / self._seconds if self._seconds else 0)
             active = self._add_tokens(active[: self._most_rows - rows], rows, costs, rate, lend)
             rows += len(active)
             if not (active and costs.covers(rows)):  # larger passes are tried one round at a time
@@ -76,6 +86,9 @@ class Speculator:
             return
         now = time.perf_counter()
         rows = sum(1 + len(draft.sequence.drafts) for draft in self._drafts)
+        size = len(self._drafts)
+        plain_seconds = self._plain_seconds if rows > size else now - self._drafted
+        self._ledger.record(size, len(outputs) / size - (now - self._started) / plain_seconds)
         self._costs.record(rows, now - self._drafted, self._step)
         self._tokens += (len(outputs) - self._tokens) * SMOOTHING
         self._seconds += (now - self._started - self._seconds) * SMOOTHING
@@ -85,7 +98,9 @@ class Speculator:
             for token, kind, prior in guesses:
                 self._hits.record(kind, prior, token == output.token)
 
-    def _add_tokens(self, active: list[_Draft], rows: int, costs: Curve, rate: float, lend: Lend) -> list[_Draft]:
+    def _add_tokens(
+        self, active: list[_Draft], rows: int, costs: Curve, rate: float, lend: Lend
+    ) -> list[_Draft]:
         """Gives each draft at most one more token, and returns those that took it."""
         choices = {id(draft): self._free_guess(draft) for draft in active}
         if not (self._runner.draft_ready or any(choices.values())) or not active:

@@ -120,7 +120,9 @@ def main():
         else:
             admit(engine, streams, context, 1000)
             took = seconds(engine.step, steps)
-            share = (2 * weights + streams * context * cached_bytes) / took / bandwidth
+            # As in the middle of the timed steps.
+            cached = sum(each.computed - steps // 2 for each in engine.resource_manager.running.values())
+            share = (2 * weights + cached * cached_bytes) / took / bandwidth
             sampling = sampling_seconds(engine) / took
             print(f"{row}: {streams / took:,.0f} tokens/s, {share:.0%} of the copy rate", end=", ")
             print(f"{sampling:.1%} in sampling")

@@ -38,6 +38,7 @@ def speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds):
     runner = SimpleNamespace(
         config=Config(max_num_batched_tokens=256),
         max_picks=64,
+        ASYNCHRONOUS=False,
         vocabulary=Vocabulary([], (), None),
         draft_ready=True,
         draft=draft,

@@ -63,15 +63,15 @@ class ResourceManagerV1:
             if not budget or sequence.request.id not in self.running:
                 break
             if self._is_ready(sequence) and self._grow(sequence):
-                chunks.append(self._next_chunk(sequence, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+                chunks.append(chunk := self._next_chunk(sequence, budget))
+                budget -= chunk.end - chunk.start
         while budget and self.waiting and self._free_slots and self._stats.preemptions == preemptions:
             sequence = next(iter(self.waiting.values()))
             if not self._admit(sequence):
                 break
             if self._is_ready(sequence):
-                chunks.append(self._next_chunk(sequence, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+                chunks.append(chunk := self._next_chunk(sequence, budget))
+                budget -= chunk.end - chunk.start
         return chunks
 
     def lend(self, sequence: Sequence) -> bool:

@@ -60,6 +60,10 @@ class ChoiceWriter:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
     def write(self, output: TokenOutput) -> Delta:
         if output.finish == Finish.STUCK:
             raise RequestError(

@@ -8,7 +8,7 @@ class StopStrings:
         self._stops = stops
         self._include = include
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def feed(self, piece: str) -> str:
         """Returns the text that can no longer be part of a stop string."""
@@ -19,7 +19,7 @@ class StopStrings:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.matched, self._held = True, ""
+            self.matched, self._held = text[start:end], ""
             return text[: end if self._include else start]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]

@@ -113,7 +113,6 @@ def test_the_engine_s_greedy_tokens_are_transformers_s(device, write):
         Request(index, tokens, 12, Sampling(temperature=0, ignore_eos=True), logprobs=0, tiles=tiles)
         for index, (tokens, tiles) in enumerate(map(prompt_with, albums))
     ]
-    models[0].config.vocab_size = ernie_vl.TEXT["vocab_size"]  # where start_engine looks for it
     folder = write(models[0], "saved")
     engine = start_engine(
         device, folder, num_gpu_blocks_override=7, max_num_batched_tokens=CHUNK, max_num_seqs=2

@@ -72,22 +72,13 @@ class MessagesFormat(BlockFormat):
         }
 
     def _ending(self) -> Json:
-        stop = self._matched_stop() if self._finish_reason == "stop" else None
+        (writer,) = self.reply.writers.values()
+        stop = writer.stop_string if self._finish_reason == "stop" else None
         return {
             "stop_reason": "stop_sequence" if stop else STOP_REASONS[self._finish_reason],
             "stop_sequence": stop,
             "reasoning_end_reason": self._reasoning_end_reason,
         }
-
-    def _matched_stop(self) -> str | None:
-        """The stop string that the last token completed, if it completed one."""
-        tokens = [self._tokenizer.shown_bytes[token] for token in self._token_ids]
-        text, matches = b"".join(tokens), []
-        for stop in self.reply.jobs[0].stop:
-            size = len(stop.encode())
-            if (at := text.find(stop.encode(), max(len(text) - len(tokens[-1]) - size + 1, 0))) >= 0:
-                matches.append((at + size, at, stop))
-        return min(matches)[-1] if matches else None
 
     def _usage(self) -> Json:
         usage = self.reply.usage()

@@ -54,7 +54,6 @@ class BlockFormat(ABC):
         self._model_name = model_name
         self._tokenizer = tokenizer
         self._blocks: list[Block] = []
-        self._token_ids: list[int] = []
         self._finish_reason: str | None = None
         self._reasoning_end_reason: str | None = None
 
@@ -65,7 +64,6 @@ class BlockFormat(ABC):
 
     def events(self, delta: Delta) -> list[Json]:
         events = self._started() if delta.prompt else []
-        self._token_ids += delta.token_ids
         for kind, text, new_call in _pieces(delta):
             if new_call or not self._blocks or self._blocks[-1].kind != kind:
                 events += self._close_block(cut_off=False)

@@ -51,7 +51,7 @@ FEATURES: list[Json] = [
 ]
 FAULTS: list[Json] = [
     {"messages": []},
-    {"max_tokens": -3},
+    {"reasoning_max_tokens": -3},
     {"logit_bias": {"99999999": 1}},
     {"guided_regex": "("},
     {"messages": [{"role": "user", "content": "long " * 100_000}]},

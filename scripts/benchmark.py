@@ -125,6 +125,7 @@ class Workloads:
         return {
             "messages": [system, {"role": "user", "content": question}],
             "max_tokens": self._options.tokens,
+            "reasoning_max_tokens": -1,  # forced text is easy to draft
         }
 
     def _text(self, words: int) -> str:

@@ -154,7 +154,7 @@ struct Queries {
     for (int start = pages.start, index = 0; start < pages.end; start += kTileTokens, ++index) {
       await_copies<Stages - 2>();
       kAlone ? __syncwarp() : __syncthreads();
-      pages.request(index + Stages - 1, kAlone && ONCE);
+      pages.request(index + Stages - 1, /*once=*/kAlone);
       absorb<Tokens>(pages.tile(index), first_token, start + first_token, scale);
     }
     FD_UNROLL for (int half = 0; half < 2; ++half) total[half] = reduce_lanes<4>(total[half], Sum());
@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kThreads) attend_runs(Attend op, int lone_rows
   PageStream<Dim, kRunStages> pages(op, row.first_block, kv_head, 0,
                                     op.causal ? row.position + rows : op.rows.count);
   take_turn();
-  for (int index = 0; index < kRunStages - 1; ++index) pages.request(index, false);
+  for (int index = 0; index < kRunStages - 1; ++index) pages.request(index, /*once=*/false);
 
   const int first_query = threadIdx.x / kWarp * kWarpQueries + threadIdx.x % kWarp / 4;
   Queries<Dim> queries;
@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>
   PageStream<Dim, kSplitStages> pages(op, row.first_block, kv_head, split * tokens,
                                       min(length, (split + 1) * tokens));
   take_turn();
-  for (int index = 0; index < kSplitStages - 1; ++index) pages.request(index, ONCE);
+  for (int index = 0; index < kSplitStages - 1; ++index) pages.request(index, /*once=*/true);
 
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4;
   Queries<Dim> queries;
@@ -295,8 +295,7 @@ void attend(const Attend& op, cudaStream_t stream) {
   const int lone_rows = op.heads / op.kv_heads <= kWarpQueries ? op.lone_rows : 0;
   if (lone_rows > 0) {
     static Scratch<Partial<Dim>> scratch;
-    const int splits = std::clamp(tune("SPLIT", 2) * multiprocessors() / (lone_rows * op.kv_heads), 1,
-                                  tune("MOST", kMostSplits));
+    const int splits = std::clamp(2 * multiprocessors() / (lone_rows * op.kv_heads), 1, kMostSplits);
     Partial<Dim>* partials = scratch.get(size_t(lone_rows) * op.heads * splits);
     launch_early(attend_split<Dim>, dim3(splits, op.kv_heads, lone_rows), kThreads,
                  kSplitStages * sizeof(KvTile<Dim>), stream, op, partials);

@@ -17,13 +17,6 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-#ifndef ONCE  // TUNE
-#define ONCE true
-#endif
-inline int tune(const char* name, int otherwise) {
-  return getenv(name) ? atoi(getenv(name)) : otherwise;
-}  // TUNE
-
 template <auto Attribute>
 int device_attribute() {
   static const int value = [] {
@@ -63,7 +56,7 @@ void launch_with_shared(void (*kernel)(Parameters...), dim3 grid, int threads, i
 template <class... Parameters, class... Values>
 void launch_early(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
                   cudaStream_t stream, const Values&... values) {
-  const bool early = device_attribute<cudaDevAttrComputeCapabilityMajor>() >= 9 && tune("PDL", 1);
+  const bool early = device_attribute<cudaDevAttrComputeCapabilityMajor>() >= 9;
   launch_with_shared(kernel, grid, threads, shared_bytes, early, stream, values...);
 }
 

@@ -91,8 +91,8 @@ __global__ void __launch_bounds__(kManyThreads) multiply_many_by_experts(ExpertP
 
 void multiply_by_experts(ExpertProduct product, int seats, cudaStream_t stream) {
   const int busy = std::min(seats, product.experts), outputs = product.weight.outputs / product.experts;
-  if (product.weight.bits == 16 && product.capacity > tune("MANY", 2) * kFewRows) {
-    const dim3 grid(std::min(ceil_div(product.capacity, kManyRows), tune("LANES", kRowLanes)),
+  if (product.weight.bits == 16 && product.capacity > kFewRows) {
+    const dim3 grid(std::min(ceil_div(product.capacity, kManyRows), kRowLanes),
                     ceil_div(outputs, kManyColumns), busy);
     product.inputs = stage(product.inputs, stream);
     return launch_with_shared(multiply_many_by_experts, grid, kManyThreads, kManySharedBytes, false, stream,
@@ -101,7 +101,7 @@ void multiply_by_experts(ExpertProduct product, int seats, cudaStream_t stream) 
   plan_few_rows(product.capacity, product.weight, outputs, product.gated ? kGateRun : 8,
                 [&](auto bits, FewRowsPlan plan) {
                   launch_with_shared(multiply_few_by_experts<bits.value>,
-                                     dim3(1, plan.blocks(ceil_div(busy, tune("MOEB", 4))), busy), kFewThreads,
+                                     dim3(1, plan.blocks(ceil_div(busy, kFewBlocks)), busy), kFewThreads,
                                      plan.shared_bytes, false, stream, product, plan);
                 });
 }

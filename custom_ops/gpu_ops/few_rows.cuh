@@ -14,7 +14,7 @@ namespace fd::cuda {
 constexpr int kFewRows = 8;
 constexpr int kFewWarps = 8;
 constexpr int kFewThreads = kFewWarps * kWarp;
-constexpr int kFewBlocks = 2;  // on a multiprocessor: one of this kernel, and one of the next
+constexpr int kFewBlocks = 2;  // on a multiprocessor; one alone cannot issue instructions fast enough
 constexpr int kTileRows = 16;
 constexpr int kMostHeldBytes = 33 << 10;
 constexpr int kHeldPadding = 32;  // keeps the rows that are read together in different banks
@@ -30,27 +30,41 @@ struct WeightRing {
   static constexpr int kRun = 4 * (Bits == 16 ? kRowUnit : kGroup);
   static constexpr int kLap = kFewWarps * kRun;
   static constexpr int kPieces = kRun * Bits / 128;
+  static constexpr int kCopies = kTileRows * kPieces / kWarp;
   static constexpr int kStages = Bits == 4 ? 3 : 2;
   uint4 pieces[kStages][kTileRows][kPieces];
   uint4 scales[kStages][Bits == 16 ? 1 : kTileRows];  // of this run and its neighbour
 
   // The rows that are read together lie in different banks.
-  __device__ __forceinline__ uint4& at(int stage, int row, int piece) {
+  __device__ __forceinline__ uint4& at(unsigned stage, unsigned row, unsigned piece) {
     return pieces[stage][row][piece ^ (Bits == 4 ? row % 4 * 2 : row % 2 * 4)];
   }
 
-  __device__ __forceinline__ void request(const Matrix& weight, int upper, int span, int stage, int start) {
-    const int lane = threadIdx.x % kWarp, piece = lane % kPieces, offset = start / 8 * Bits + 16 * piece;
-    const auto output = [&](int row) { return min(upper + row / 8 * span + row % 8, weight.outputs - 1); };
-    const bool real = offset < weight.row_bytes();
-    FD_UNROLL for (int first = 0; first < kTileRows; first += kWarp / kPieces) {
-      const int row = first + lane / kPieces;
-      copy_async(&at(stage, row, piece), weight.row(output(row)) + (real ? offset : 0), real, ONCE);
+  // Where this lane's pieces of a tile start. Working that out at every run would take longer than the run.
+  struct Source {
+    const uint8_t* tile;
+    uint32_t offsets[kCopies];
+    const Bf16* scales;
+
+    __device__ __forceinline__ void aim(const Matrix& weight, int upper, int span) {
+      const int lane = threadIdx.x % kWarp, last = weight.outputs - 1 - upper;
+      const auto below = [&](int row) { return min(row / 8 * span + row % 8, last); };
+      tile = weight.row(upper), scales = weight.row_scales(upper + below(lane % kTileRows));
+      FD_UNROLL for (int i = 0; i < kCopies; ++i) offsets[i] =
+          below(i * kWarp / kPieces + lane / kPieces) * weight.row_bytes();
     }
-    if (Bits < 16 && lane < kTileRows) {
-      copy_async(&scales[stage][lane], weight.row_scales(output(lane)) + start / (2 * kRun) * kScaleUnit,
-                 true);
+  };
+
+  __device__ __forceinline__ void request(const Source& source, int row_bytes, int stage, unsigned start) {
+    const unsigned lane = threadIdx.x % kWarp, piece = lane % kPieces, offset = start / 8 * Bits + 16 * piece;
+    const bool real = offset < unsigned(row_bytes);
+    const uint8_t* from = source.tile + (real ? offset : 0);
+    FD_UNROLL for (int i = 0; i < kCopies; ++i) {
+      copy_async(&at(stage, i * kWarp / kPieces + lane / kPieces, piece), from + source.offsets[i], real,
+                 /*once=*/true);
     }
+    if (Bits < 16 && lane < kTileRows)
+      copy_async(&scales[stage][lane], source.scales + start / (2 * kRun) * kScaleUnit, true);
   }
 
   // This lane's 16 levels of a group.
@@ -107,11 +121,10 @@ struct FewRowsPlan {
   int rows;       // that a block takes
   int held_laps;  // of activations at a time: all of them, if they fit
   int shared_bytes;
-  int ahead;  // TUNE
 
   // As few as take no more rounds than a full GPU would.
   int blocks(int sharers = 1) const {
-    return ceil_div(tiles, ceil_div(tiles, ceil_div(multiprocessors() * tune("GRID", 1), sharers)));
+    return ceil_div(tiles, ceil_div(tiles, ceil_div(multiprocessors() * kFewBlocks, sharers)));
   }
 };
 
@@ -160,11 +173,13 @@ __device__ __forceinline__ void multiply_rows(const Inputs& inputs, const Matrix
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int laps = ceil_div(weight.stride, Ring::kLap), pitch = plan.held_laps * Ring::kLap + kHeldPadding;
   Ring& ring = memory.rings[warp];
+  typename Ring::Source source;
   int next_tile = blockIdx.y, next_lap = 0;
   const auto request = [&](int stage) {
     const int start = next_lap * Ring::kLap + warp * Ring::kRun;
     if (next_tile < plan.tiles && start < weight.stride) {
-      ring.request(weight, upper_row(next_tile, plan.span), plan.span, stage, start);
+      if (next_lap == 0) source.aim(weight, upper_row(next_tile, plan.span), plan.span);
+      ring.request(source, weight.row_bytes(), stage, start);
     }
     end_copy_group();
     if (++next_lap == laps) next_lap = 0, next_tile += gridDim.y;
@@ -172,13 +187,6 @@ __device__ __forceinline__ void multiply_rows(const Inputs& inputs, const Matrix
   for (int i = threadIdx.x * 8; inputs.norm && i < inputs.width; i += kFewThreads * 8)
     prefetch(inputs.norm + i);
   for (int stage = 0; stage < Ring::kStages; ++stage) request(stage);
-  for (int i = 0, tile = next_tile; i < plan.ahead && tile < plan.tiles && !next_lap;
-       ++i, tile += gridDim.y) {  // TUNE
-    const int row = threadIdx.x / 16;
-    const uint8_t* from =
-        weight.row(min(upper_row(tile, plan.span) + row / 8 * plan.span + row % 8, weight.outputs - 1));
-    for (int at = threadIdx.x % 16 * 64; at < weight.row_bytes(); at += 1024) prefetch(from + at);
-  }
   take_turn();
 
   for (int tile = blockIdx.y, stage = 0; tile < plan.tiles; tile += gridDim.y) {
@@ -237,8 +245,7 @@ void plan_few_rows(int rows, const Matrix& weight, int outputs, int span, Start 
     rows = std::min({rows, kFewRows, room / (kLap + kHeldPadding)});
     const int laps = std::min(ceil_div(weight.stride, kLap), (room / rows - kHeldPadding) / kLap);
     const int held_bytes = rows * (laps * kLap + kHeldPadding) * sizeof(Bf16);
-    start(bits,
-          FewRowsPlan{ceil_div(outputs, kTileRows), span, rows, laps, kFixed + held_bytes, tune("AHEAD", 1)});
+    start(bits, FewRowsPlan{ceil_div(outputs, kTileRows), span, rows, laps, kFixed + held_bytes});
   };
   if (weight.bits == 16) plan(std::integral_constant<int, 16>());
   if (weight.bits == 8) plan(std::integral_constant<int, 8>());

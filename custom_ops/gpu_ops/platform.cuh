@@ -92,7 +92,8 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], const void* 
   }
 }
 
-// Starts a copy of 16 bytes to shared memory, or of zeros unless `real`.
+// Starts a copy of 16 bytes to shared memory, or of zeros unless `real`. Data read `once` leaves the cache
+// first.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool real, bool once = false) {
   const uint32_t address = __cvta_generic_to_shared(shared);
   if (once) {

@@ -24,9 +24,7 @@ __global__ void __launch_bounds__(kFewThreads, kFewBlocks)
 }
 
 // Widening a quantized weight for cuBLASLt costs as much as several passes over it.
-bool is_few(int rows, const Matrix& weight) {
-  return rows <= (weight.bits == 16 ? tune("FEW", 8) : tune("FEWQ", 32));
-}
+bool is_few(int rows, const Matrix& weight) { return rows <= (weight.bits == 16 ? kFewRows : 3 * kFewRows); }
 
 void start_few(const Inputs& inputs, const Matrix& weight, float* out, int out_width, Write write,
                cudaStream_t stream) {

@@ -90,7 +90,7 @@ __global__ void rotate_and_cache(ProjectQkv op) {
 void run(const ProjectQkv& op, cudaStream_t stream) {
   require_supported(op);
   const Inputs inputs{op.hidden.data, op.rows.count, op.projection.inputs, op.norm, op.epsilon};
-  if (inputs.count <= tune("FEW", kFewRows) && !op.head_norms) {
+  if (inputs.count <= kFewRows && !op.head_norms) {
     const Matrix weight(op.projection);
     return plan_few_rows(
         inputs.count, weight, weight.outputs, op.head_dim / 2, [&](auto bits, FewRowsPlan plan) {

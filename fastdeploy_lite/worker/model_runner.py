@@ -39,6 +39,7 @@ BITS = {None: 16, "wint8": 8, "wint4": 4}
 DRAFT_BITS = 4
 # The draft model is skipped if it would take more than this share of the memory that the weights leave.
 DRAFT_MEMORY_SHARE = 0.4
+REJECTED = int(Label.REJECTED)
 LABELS, FINISHES, THINKING_ENDS = tuple(Label), tuple(Finish), tuple(ThinkingEnd)
 
 
@@ -151,7 +152,7 @@ class ModelRunner(ABC):
         scores = self._sampler.score(self._logits[self._decoder], tops)
         outputs, finished = [], None
         for sequence, (token, label, finish, end), score in zip(sequences, outcomes, scores, strict=True):
-            if label == Label.REJECTED or sequence is finished:
+            if label == REJECTED or sequence is finished:
                 continue
             output = TokenOutput(
                 sequence.request.id, token, LABELS[label], FINISHES[finish], THINKING_ENDS[end], score

@@ -1,7 +1,7 @@
 """A step's rows, picks, places and block lists, in one buffer, so that they reach the device in one copy."""
 
 from array import array
-from itertools import count, repeat, takewhile
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -45,34 +45,35 @@ class StepInput:
         if placed:
             self._places, self._host_places = records.pop(2), staging.pop(2)
         self.picks, self._rows, self._blocks = records
-        self._staging = staging
+        self._staging = [staged.view(layout.INDEX) for staged in staging]
 
     def write(self, chunks: list[Chunk]) -> Batch:
-        picks: list[tuple[int, int, int]] = []
-        rows: list[tuple[int, int, int]] = []
-        blocks = array("i")
+        picks, rows, blocks = array("i"), array("i"), array("i")  # flat, since NumPy is slow to read tuples
         self.first_rows.clear()
-        for chunk in chunks:
-            sequence, start, end, _ = chunk
-            self.first_rows.append(len(rows))
-            if sequence.drafts:
-                lengths = range(start + 1, end + 1)
-                picks += zip(count(len(rows)), repeat(sequence.slot), lengths)
-                rows += zip(sequence.drafted_from(start), count(start), repeat(len(blocks)))
-            else:
-                rows += zip(sequence.tokens[start:end], count(start), repeat(len(blocks)))
-                if end == len(sequence.tokens):
-                    picks.append((len(rows) - 1, sequence.slot, end))
+        row = 0
+        for sequence, start, end, _ in chunks:
+            self.first_rows.append(row)
+            known, first_block = len(sequence.tokens), len(blocks)
+            tokens = sequence.drafted_from(start) if sequence.drafts else sequence.tokens[start:end]
+            for position, token in enumerate(tokens, start):
+                rows.extend((token, position, first_block))
+                if position + 1 >= known:
+                    picks.extend((row, sequence.slot, position + 1))
+                row += 1
             blocks += sequence.blocks
-        host_picks, host_rows, host_blocks = self._staging
-        host_picks[: len(picks)], host_rows[: len(rows)], host_blocks[: len(blocks)] = picks, rows, blocks
-        self.picks.count, self._rows.count, self._blocks.count = len(picks), len(rows), len(blocks)
+        for staged, values in zip(self._staging, (picks, rows, blocks), strict=True):
+            staged[: len(values)] = values
+        self.picks.count, self._rows.count, self._blocks.count = (
+            len(picks) * picks.itemsize // layout.PICK.itemsize,
+            row,
+            len(blocks),
+        )
         has_vision = self._stage_places(chunks) if self._placed else False
         self._kernels.upload(
             self._host[: self._blocks_start + blocks.itemsize * len(blocks)], self._buffer, 0
         )
-        lone_rows = len(rows)
-        if len(picks) < len(rows):
+        lone_rows = row
+        if self.picks.count < row:
             lone_rows = sum(1 for _ in takewhile(lambda chunk: chunk.end - chunk.start == 1, chunks))
         return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision)
 

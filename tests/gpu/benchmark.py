@@ -1,6 +1,7 @@
 """The engine on random weights, beside the device's limits and transformers. scripts/test_gpu.sh runs it."""
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -105,6 +106,7 @@ def main():
         peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
             device.place
         )
+    gc.freeze()  # as in the engine process
     config, weights = peer.config, peer.num_parameters()
     layers, hidden = config.num_hidden_layers, config.hidden_size
     cached_bytes = 4 * layers * hidden * config.num_key_value_heads // config.num_attention_heads

@@ -89,10 +89,11 @@ class ResourceManagerV1:
             sequence = self.running.get(output.request_id)
             if sequence is None:  # aborted during the step
                 continue
-            if len(sequence.tokens) == len(sequence.request.prompt):
+            known = len(sequence.tokens)
+            if known == len(sequence.request.prompt):
                 output.prompt = PromptReport(sequence.cached_tokens or 0, sequence.prompt_scores)
-            if sequence.computed < len(sequence.tokens):  # the last token was a draft, and proved right
-                self._advance(sequence, len(sequence.tokens))
+            if sequence.computed < known:  # the last token was a draft, and proved right
+                self._advance(sequence, known)
                 self._stats.accepted_drafts += 1
             sequence.tokens.append(output.token)
             if output.finish:
@@ -163,9 +164,9 @@ class ResourceManagerV1:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the newest tokens by preempting the newest requests, perhaps this one."""
-        missing = self._blocks_for(sequence) - len(sequence.blocks)
-        if not missing:
+        if len(sequence.tokens) <= len(sequence.blocks) * self._config.block_size:
             return True
+        missing = self._blocks_for(sequence) - len(sequence.blocks)
         while (blocks := self.pool.acquire((), missing)) is None:
             newest = next(reversed(self.running.values()))
             self._preempt(newest)

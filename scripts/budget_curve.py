@@ -49,7 +49,7 @@ class Problem:
 class Setting:
     model: str
     budget: int | None  # None: the server's default
-    wrap_up: str | None
+    wrap_up: str | None  # likewise
     max_tokens: int
     seed: int
     instruction: str
@@ -224,6 +224,10 @@ class Point:
         }
 
 
+def _shown(value: object) -> str:
+    return "default" if value is None else "none" if value == "" else repr(value)
+
+
 def curves(results: Results) -> dict[str, list[Point]]:
     """One for each group of settings that differ only in budget, named for what sets it apart."""
     groups: dict[Setting, list[Point]] = defaultdict(list)
@@ -231,10 +235,7 @@ def curves(results: Results) -> dict[str, list[Point]]:
         groups[replace(setting, budget=None)].append(Point(setting, list(results[setting].values())))
     described = [asdict(group) for group in groups]
     varied = [name for name in described[0] if len({each[name] for each in described}) > 1] or ["model"]
-    names = [
-        ", ".join(f"{name}: {'none' if each[name] is None else repr(each[name])}" for name in varied)
-        for each in described
-    ]
+    names = [", ".join(f"{name}: {_shown(each[name])}" for name in varied) for each in described]
     return dict(zip(names, groups.values(), strict=True))
 
 
@@ -269,6 +270,10 @@ def plot(named: dict[str, list[Point]], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
+def wrap_up(text: str) -> str | None:
+    return {"none": "", "default": None}.get(text, text)
+
+
 def budget(text: str) -> int | None:
     if text != "default" and int(text) < -1:
         raise ValueError
@@ -292,7 +297,14 @@ def parse_options() -> argparse.Namespace:
     add("--url", default="http://127.0.0.1:8000")
     add("--model", help="default: the first that the server lists")
     add("--budgets", nargs="+", type=budget, default=[0, 64, 128, 256, 512], help="counts, -1 or default")
-    add("--wrap-ups", nargs="+", default=["none"], metavar="SENTENCE", help="one curve each; none sends none")
+    add(
+        "--wrap-ups",
+        nargs="+",
+        type=wrap_up,
+        default=[None],
+        metavar="SENTENCE",
+        help="one curve each; or none, or default",
+    )
     add("--max-tokens", type=positive, default=1024)
     add("--instruction", default="", help=r"put after each question, such as 'Put the answer in \boxed{}.'")
     add("--extra", type=json_object, default="{}", help="more request fields, as a JSON object")
@@ -316,7 +328,7 @@ def ask_what_is_missing(options: argparse.Namespace, problems: list[Problem]) ->
         model = options.model or _body(client.get("models"))["data"][0]["id"]
         shared = options.max_tokens, options.seed, options.instruction, options.extra
         settings = dict.fromkeys(
-            Setting(model, count, None if sentence == "none" or count in NEVER_WRAPPED else sentence, *shared)
+            Setting(model, count, options.wrap_ups[0] if count in NEVER_WRAPPED else sentence, *shared)
             for sentence in options.wrap_ups
             for count in options.budgets
         )

@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kManyThreads) multiply_many_by_experts(ExpertP
 
 void multiply_by_experts(ExpertProduct product, int seats, cudaStream_t stream) {
   const int busy = std::min(seats, product.experts), outputs = product.weight.outputs / product.experts;
-  if (product.weight.bits == 16 && product.capacity > kFewRows) {
+  if (product.weight.bits == 16 && product.capacity > 2 * kFewRows) {
     const dim3 grid(std::min(ceil_div(product.capacity, kManyRows), kRowLanes),
                     ceil_div(outputs, kManyColumns), busy);
     product.inputs = stage(product.inputs, stream);

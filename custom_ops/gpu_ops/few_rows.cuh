@@ -30,41 +30,27 @@ struct WeightRing {
   static constexpr int kRun = 4 * (Bits == 16 ? kRowUnit : kGroup);
   static constexpr int kLap = kFewWarps * kRun;
   static constexpr int kPieces = kRun * Bits / 128;
-  static constexpr int kCopies = kTileRows * kPieces / kWarp;
   static constexpr int kStages = Bits == 4 ? 3 : 2;
   uint4 pieces[kStages][kTileRows][kPieces];
   uint4 scales[kStages][Bits == 16 ? 1 : kTileRows];  // of this run and its neighbour
 
   // The rows that are read together lie in different banks.
-  __device__ __forceinline__ uint4& at(unsigned stage, unsigned row, unsigned piece) {
+  __device__ __forceinline__ uint4& at(int stage, int row, int piece) {
     return pieces[stage][row][piece ^ (Bits == 4 ? row % 4 * 2 : row % 2 * 4)];
   }
 
-  // Where this lane's pieces of a tile start. Working that out at every run would take longer than the run.
-  struct Source {
-    const uint8_t* tile;
-    uint32_t offsets[kCopies];
-    const Bf16* scales;
-
-    __device__ __forceinline__ void aim(const Matrix& weight, int upper, int span) {
-      const int lane = threadIdx.x % kWarp, last = weight.outputs - 1 - upper;
-      const auto below = [&](int row) { return min(row / 8 * span + row % 8, last); };
-      tile = weight.row(upper), scales = weight.row_scales(upper + below(lane % kTileRows));
-      FD_UNROLL for (int i = 0; i < kCopies; ++i) offsets[i] =
-          below(i * kWarp / kPieces + lane / kPieces) * weight.row_bytes();
+  __device__ __forceinline__ void request(const Matrix& weight, int upper, int span, int stage, int start) {
+    const int lane = threadIdx.x % kWarp, piece = lane % kPieces, offset = start / 8 * Bits + 16 * piece;
+    const auto output = [&](int row) { return min(upper + row / 8 * span + row % 8, weight.outputs - 1); };
+    const bool real = offset < weight.row_bytes();
+    FD_UNROLL for (int first = 0; first < kTileRows; first += kWarp / kPieces) {
+      const int row = first + lane / kPieces;
+      copy_async(&at(stage, row, piece), weight.row(output(row)) + (real ? offset : 0), real, /*once=*/true);
     }
-  };
-
-  __device__ __forceinline__ void request(const Source& source, int row_bytes, int stage, unsigned start) {
-    const unsigned lane = threadIdx.x % kWarp, piece = lane % kPieces, offset = start / 8 * Bits + 16 * piece;
-    const bool real = offset < unsigned(row_bytes);
-    const uint8_t* from = source.tile + (real ? offset : 0);
-    FD_UNROLL for (int i = 0; i < kCopies; ++i) {
-      copy_async(&at(stage, i * kWarp / kPieces + lane / kPieces, piece), from + source.offsets[i], real,
-                 /*once=*/true);
+    if (Bits < 16 && lane < kTileRows) {
+      copy_async(&scales[stage][lane], weight.row_scales(output(lane)) + start / (2 * kRun) * kScaleUnit,
+                 true);
     }
-    if (Bits < 16 && lane < kTileRows)
-      copy_async(&scales[stage][lane], source.scales + start / (2 * kRun) * kScaleUnit, true);
   }
 
   // This lane's 16 levels of a group.
@@ -173,13 +159,11 @@ __device__ __forceinline__ void multiply_rows(const Inputs& inputs, const Matrix
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int laps = ceil_div(weight.stride, Ring::kLap), pitch = plan.held_laps * Ring::kLap + kHeldPadding;
   Ring& ring = memory.rings[warp];
-  typename Ring::Source source;
   int next_tile = blockIdx.y, next_lap = 0;
   const auto request = [&](int stage) {
     const int start = next_lap * Ring::kLap + warp * Ring::kRun;
     if (next_tile < plan.tiles && start < weight.stride) {
-      if (next_lap == 0) source.aim(weight, upper_row(next_tile, plan.span), plan.span);
-      ring.request(source, weight.row_bytes(), stage, start);
+      ring.request(weight, upper_row(next_tile, plan.span), plan.span, stage, start);
     }
     end_copy_group();
     if (++next_lap == laps) next_lap = 0, next_tile += gridDim.y;

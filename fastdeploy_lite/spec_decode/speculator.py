@@ -33,6 +33,7 @@ class _Draft:
     sequence: Sequence
     seen: int  # the positions that the draft model has keys and values for
     chance: float = 1  # that all its tokens are right
+    choice: Guess | None = None  # for the next position
     guesses: list[list[Guess]] = field(default_factory=list)  # for each position, whether taken or not
 
 
@@ -102,27 +103,23 @@ class Speculator:
         self, active: list[_Draft], rows: int, costs: Curve, rate: float, lend: Lend
     ) -> list[_Draft]:
         """Gives each draft at most one more token, and returns those that took it."""
-        choices = {id(draft): self._free_guess(draft) for draft in active}
-        if not (self._runner.draft_ready or any(choices.values())) or not active:
+        for draft in active:
+            guesses = [guess for source in self._sources if (guess := source.guess(draft.sequence))]
+            draft.guesses.append(guesses)
+            draft.choice = max(guesses, key=self._chance) if guesses else None
+        if not any(draft.choice or self._runner.draft_ready for draft in active):
             return []
         growth = costs.seconds(rows + len(active)) - costs.seconds(rows)
         row_price = max(growth, 0) / len(active) * rate
         if self._runner.draft_ready:
-            self._ask_model(active, choices, row_price, rate)
-        return [draft for draft in active if self._take(draft, choices[id(draft)], row_price, lend)]
+            self._ask_model(active, row_price, rate)
+        return [draft for draft in active if self._take(draft, row_price, lend)]
 
-    def _free_guess(self, draft: _Draft) -> Guess | None:
-        guesses = [guess for source in self._sources if (guess := source.guess(draft.sequence))]
-        draft.guesses.append(guesses)
-        return max(guesses, key=self._chance) if guesses else None
-
-    def _ask_model(
-        self, active: list[_Draft], choices: dict[int, Guess | None], row_price: float, rate: float
-    ) -> None:
+    def _ask_model(self, active: list[_Draft], row_price: float, rate: float) -> None:
         usual = self._chance(ANY_MODEL_GUESS)
         asking, chunks, gain = [], [], 0.0
         for draft in active:
-            sequence, free = draft.sequence, self._chance(choices[id(draft)])
+            sequence, free = draft.sequence, self._chance(draft.choice)
             if free < NEARLY * usual and draft.chance * usual > row_price and _may_grow(sequence):
                 asking.append(draft)
                 chunks.append(Chunk(sequence, draft.seen, len(sequence.tokens) + len(sequence.drafts), False))
@@ -132,14 +129,14 @@ class Speculator:
             return
         started = time.perf_counter()
         for draft, chunk, guess in zip(asking, chunks, self._model.guesses(chunks), strict=True):
-            if (free_guess := choices[id(draft)]) and free_guess.token == guess.token:
+            if draft.choice and draft.choice.token == guess.token:
                 guess = guess._replace(kind=(guess.kind, "seconded"), prior=(1 + guess.prior) / 2)
-            draft.seen, choices[id(draft)] = chunk.end, guess
+            draft.seen, draft.choice = chunk.end, guess
             draft.guesses[-1] += guess, ANY_MODEL_GUESS._replace(token=guess.token)
         self._draft_costs.record(rows, time.perf_counter() - started, self._step)
 
-    def _take(self, draft: _Draft, guess: Guess | None, row_price: float, lend: Lend) -> bool:
-        sequence = draft.sequence
+    def _take(self, draft: _Draft, row_price: float, lend: Lend) -> bool:
+        sequence, guess = draft.sequence, draft.choice
         draft.chance *= self._chance(guess)
         if not guess or draft.chance <= row_price or guess.token in self._ends or not _may_grow(sequence):
             return False

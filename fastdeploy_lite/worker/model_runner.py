@@ -185,12 +185,19 @@ class ModelRunner(ABC):
             self._device.kernels.copy_blocks(ids, layers, to_device, *self._caches)
 
     def _draft_bytes(self, checkpoint: Checkpoint, bits: int) -> int:
-        """0 if there is to be no draft model."""
-        method, size = self.config.speculative_config.method, quantized_bytes(checkpoint.bytes, DRAFT_BITS)
+        """0 if there is to be no draft model. A size of cache that was asked for comes first."""
+        config, size = self.config, quantized_bytes(checkpoint.bytes, DRAFT_BITS)
+        method = config.speculative_config.method
         wanted = method == "model" or (method == "auto" and self.DRAFTS_BY_DEFAULT)
-        if not (wanted and self.config.speculates and bits > DRAFT_BITS):
+        if not (wanted and config.speculates and bits > DRAFT_BITS):
             return 0
-        if size > DRAFT_MEMORY_SHARE * (free := self.free_bytes()):
+        free = self.free_bytes()
+        if config.num_gpu_blocks_override:
+            blocks, room = config.num_gpu_blocks_override, free - size
+        else:
+            blocks = -(-(config.max_model_len or 1) // config.block_size)
+            room = self.cache_bytes(config.gpu_memory_utilization, size)
+        if size > DRAFT_MEMORY_SHARE * free or blocks * self.block_bytes > room:
             logger.info("No draft model: it would take %s of the %s left", gigabytes(size), gigabytes(free))
             return 0
         return size

@@ -74,10 +74,14 @@ def test_a_quantized_model_s_replies_do_not_depend_on_drafts_or_batches(thinking
     assert drafted._engine.stats().accepted_drafts
 
 
-def test_there_is_no_draft_model_when_memory_is_short(thinking_model, monkeypatch):
-    free = iter([300e6])
-    monkeypatch.setattr(CPUModelRunner, "free_bytes", lambda _: int(next(free, 100e6)))
-    engine = LLM(thinking_model)._engine
+@pytest.mark.parametrize(
+    ("left", "options"),
+    [(100e6, {}), (400e6, {"max_model_len": 8000}), (400e6, {"num_gpu_blocks_override": 1000})],
+)
+def test_there_is_no_draft_model_when_memory_is_short(thinking_model, monkeypatch, left, options):
+    free = iter([700e6])
+    monkeypatch.setattr(CPUModelRunner, "free_bytes", lambda _: int(next(free, left)))
+    engine = LLM(thinking_model, **options)._engine
     assert engine.stats().draft_ready and not engine._runner.draft_ready
 
 

@@ -8,8 +8,6 @@ from msgspec import Meta
 from fastdeploy_lite.errors import startup_step
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
-# Cut off without one, a model goes on thinking in its answer. docs/thinking.md has the measurement.
-DEFAULT_WRAP_UP = "\n\nTime is up, so I will give the final answer now.\n"
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
@@ -90,9 +88,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     reasoning_max_seconds: Annotated[
         Annotated[float, Meta(ge=0)] | None, _help("the default time from arrival to the end of thinking")
     ] = None
-    reasoning_wrap_up: Annotated[str, _help("the default sentence before a forced closer; '' for none")] = (
-        DEFAULT_WRAP_UP
-    )
+    reasoning_wrap_up: Annotated[
+        str | None, _help("the default sentence before a forced closer; '' for none (Time is up, ...)")
+    ] = None
     reasoning_loop_guard: Annotated[bool, _help("end thinking that only repeats itself")] = True
     response_max_tokens: Annotated[Positive | None, _help("the default cap on the answer alone")] = None
     tool_call_parser: Annotated[

@@ -137,7 +137,7 @@ class InputProcessor:
             start = Start(Phase.ANSWERING)
         elif may_think:
             budget = thinking_budget(params, max_tokens, start.phase, self._markers, self._config)
-            rules = self._rule_maker.rules(params, budget, max_tokens)
+            rules = self._rule_maker.rules(params, budget, max_tokens, may_call=bool(tools.calls))
         answer_tokens = params.response_max_tokens or self._config.response_max_tokens
         sampling = self._sampling(params, max_tokens, tools.banned)
         answer_format = params.guided_decoding.constraint() if params.guided_decoding else None

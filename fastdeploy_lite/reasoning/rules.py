@@ -7,6 +7,9 @@ from fastdeploy_lite.errors import RequestError, startup_step
 from fastdeploy_lite.request import MAX_PHRASE_TOKENS, UNLIMITED, ThinkingRules
 from fastdeploy_lite.sampling_params import SamplingParams
 
+# Cut off without one, a model goes on thinking in its answer. docs/thinking.md has the measurement.
+BUILT_IN_WRAP_UP = "\n\nTime is up, so I will give the final answer now.\n"
+
 
 class RuleMaker:
     def __init__(self, config: Config, encode: Callable[[str], list[int]], token_bytes: list[bytes]) -> None:
@@ -16,14 +19,19 @@ class RuleMaker:
         self._token_bytes = token_bytes
         with startup_step("Invalid option"):
             self._default_wait = self._wait(config.reasoning_wait)
-            self._default_wrap_up = self._phrase(config.reasoning_wrap_up, "reasoning_wrap_up")
+            given = config.reasoning_wrap_up
+            self._default_wrap_up = self._phrase(
+                BUILT_IN_WRAP_UP if given is None else given, "reasoning_wrap_up"
+            )
+            # Told to give its final answer, a model skips the tool that it was about to call.
+            self._wrap_up_with_tools = () if given is None else self._default_wrap_up
 
-    def rules(self, params: SamplingParams, budget: int, max_tokens: int) -> ThinkingRules:
+    def rules(self, params: SamplingParams, budget: int, max_tokens: int, *, may_call: bool) -> ThinkingRules:
         config, wrap_up_text = self._config, params.reasoning_wrap_up
         least, seconds = params.reasoning_min_tokens, params.reasoning_max_seconds
-        wrap_up = (
-            self._default_wrap_up if wrap_up_text is None else self._phrase(wrap_up_text, "reasoning_wrap_up")
-        )
+        wrap_up = self._wrap_up_with_tools if may_call else self._default_wrap_up
+        if wrap_up_text is not None:
+            wrap_up = self._phrase(wrap_up_text, "reasoning_wrap_up")
         return ThinkingRules(
             min_tokens=min(config.reasoning_min_tokens if least is None else least, max_tokens),
             wait=self._wait(params.reasoning_wait) if params.reasoning_wait else self._default_wait,

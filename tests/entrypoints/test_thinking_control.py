@@ -39,6 +39,17 @@ def test_the_wrap_up_is_the_end_of_the_budget_unless_it_would_take_over_half(ser
     assert thoughts_of(skipped.choices[0]) == plain[:-1]
 
 
+def test_the_built_in_wrap_up_is_left_out_when_a_tool_may_be_called(server):
+    def thinking(**fields):
+        reply = server.chat(reasoning_max_tokens=32, max_tokens=36, logit_bias=NEVER_CLOSE, **fields)
+        return reply.choices[0].message.reasoning_content
+
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    assert thinking().endswith("Time is up, so I will give the final answer now.\n")
+    assert "Time is up" not in thinking(tools=tools) + thinking(reasoning_wrap_up="")
+    assert thinking(tools=tools, reasoning_wrap_up=" So.").endswith(" So.")
+
+
 def test_a_model_that_ends_its_own_thinking_gets_no_wrap_up(server):
     choice = server.chat(reasoning_wrap_up="So.", logit_bias={CLOSE: 100}, max_tokens=12).choices[0]
     assert (choice.message.reasoning_content, choice.reasoning_end_reason) == (None, "model")

@@ -15,8 +15,7 @@ Mask = NDArray[np.uint32] | None  # a bit for each token that may come next, or 
 class Follower(Protocol):
     """A request's `Guide`, as the layers below it see it."""
 
-    @property
-    def ready(self) -> bool: ...
+    def prepare_mask(self) -> bool: ...
 
     @property
     def takes_drafts(self) -> bool: ...

@@ -261,3 +261,18 @@ def test_a_changed_copy_of_used_params_has_its_own_grammar():
     first = GuidedDecodingParams(regex="a")
     assert first.constraint().source == '"a"'
     assert first.model_copy(update={"regex": "b"}).constraint().source == '"b"'
+
+
+def test_a_schema_with_slow_masks_is_served_again_and_again_beside_drafts(plain_model):
+    words = {"type": "string", "pattern": "^([A-Za-z]+ ?)+$"}
+    properties = {"short_story_title": words, "short_story_text": words}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    with Server(plain_model) as server:
+        wait_until(lambda: server.metric("draft_ready"))
+        server.chat()
+        replies = [
+            server.chat("Write a very short story with a title.", guided_json=schema, max_tokens=30)
+            for _ in range(4)
+        ]
+    (content,) = {reply.choices[0].message.content for reply in replies}
+    assert re.match(r'\s*\{\s*"short_story_title": "[A-Za-z]', content)

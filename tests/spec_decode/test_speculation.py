@@ -1,8 +1,12 @@
 """Drafts change no reply, and each source's are accepted."""
 
+import threading
+from itertools import count
+
 import pytest
 
 from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
+from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
 from fastdeploy_lite.spec_decode import speculator
 from fastdeploy_lite.worker.cpu_model_runner import CPUModelRunner
 from tests.engine.test_equivalence import CHATS, PARAMS, contents
@@ -70,7 +74,7 @@ def test_each_free_source_saves_steps(thinking_model, plain, eager_drafts, monke
 def test_a_draft_shrinks_to_the_free_blocks_and_preempts_nobody(thinking_model, eager_drafts):
     """Each has one block of the two. The first would draft past its own while the second is running."""
     llm = LLM(thinking_model, num_gpu_blocks_override=2, speculative_config={"method": "ngram"})
-    params = [SamplingParams(temperature=0, max_tokens=count) for count in (12, 2)]
+    params = [SamplingParams(temperature=0, max_tokens=most) for most in (12, 2)]
     assert llm.generate([" a b" * 7, "Hi"], params)[0].outputs.text == " a b" * 6
     stats = llm._engine.stats()
     assert stats.accepted_drafts and not stats.preemptions
@@ -96,3 +100,26 @@ def test_there_is_no_draft_model_when_memory_is_short(thinking_model, monkeypatc
 
 def test_the_gauge_comes_to_say_that_the_draft_model_is_built(server):
     assert wait_until(lambda: server.metric("draft_ready")) == 1
+
+
+def test_a_slow_mask_after_accepted_drafts_is_computed_once_and_alone(
+    thinking_model, plain, eager_drafts, monkeypatch
+):
+    """A matcher that two threads use at once crashes the process."""
+    expected, fill, fills = contents(plain.chat(CARS[:1], SCHEMA)), Guide._fill_mask, count()
+    follow, overlaps, aside = Guide.follow, [], []
+
+    def now_and_then_slow(guide):
+        fill(guide)
+        aside.append(threading.current_thread() is not threading.main_thread())
+        guide._masks_aside = int(next(fills) % 4 == 3)
+
+    def watched(guide, output):
+        follow(guide, output)
+        overlaps.append(guide._pending)
+
+    monkeypatch.setattr(Guide, "_fill_mask", now_and_then_slow)
+    monkeypatch.setattr(Guide, "follow", watched)
+    drafted = LLM(thinking_model, speculative_config={"method": "ngram"})
+    assert contents(drafted.chat(CARS[:1], SCHEMA)) == expected
+    assert drafted._engine.stats().accepted_drafts and any(aside) and not any(overlaps)

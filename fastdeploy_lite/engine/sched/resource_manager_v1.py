@@ -158,7 +158,7 @@ class ResourceManagerV1:
             self._stats.missed_blocks += len(pull.blocks) - pull.count
             self._stats.pull_seconds += pull.seconds if pull.count else 0
             self._advance(sequence, sequence.computed + pull.count * self._config.block_size)
-        return not sequence.guide or sequence.guide.ready
+        return not sequence.guide or sequence.guide.prepare_mask()
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the newest tokens by preempting the newest requests, perhaps this one."""

@@ -38,8 +38,11 @@ class Guide:
         if request.must_call:
             self._begin_calls()
 
-    @property
-    def ready(self) -> bool:
+    def prepare_mask(self) -> bool:
+        """Whether the request may join a step. A slow mask starts only here, between steps: a matcher is
+        not thread-safe, and nothing else uses it while its request sits out."""
+        if self._masks_aside and not (self._pending or self._thinking):
+            self._pending = _aside.submit(self._fill_mask)
         return self._pending is None or self._pending.done()
 
     @property
@@ -103,8 +106,6 @@ class Guide:
             output.finish = Finish.STUCK
         elif ends_text or (output.finish == Finish.LENGTH and self._is_finished()):
             output.finish = Finish.COMPLETE
-        elif self._masks_aside and not output.finish:
-            self._pending = _aside.submit(self._fill_mask)
 
     def _begin_calls(self) -> None:
         self._matcher, self._calls = load_xgrammar().GrammarMatcher(self._calls), None

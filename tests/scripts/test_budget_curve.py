@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
-from scripts.budget_curve import Problem, Setting, is_right, read_problems, wilson_interval
+from evaluation import Problem, Setting, read_problems, wilson_interval
+from grading import is_right
 from tests.support.models import NEVER_CLOSE
 from tests.support.server import ROOT
 
@@ -23,6 +24,7 @@ from tests.support.server import ROOT
         ("#### Step 1\nShe has 9.\n#### 7", "7", "1"),
         ("#### Step 1\nShe has 9.", "9", "1"),
         ("He runs **540 metres** in 7 days.", "540", "7"),
+        ("$30 - $2 = $28.00\n\nSo she pays $28 for 10 gallons.", "28", "10"),
         ("It falls to -$5.", "-5", "5"),
         ("That leaves 10-4", "4", "-4"),
         ("It is 25%.", "25%", "2"),

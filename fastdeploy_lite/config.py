@@ -80,8 +80,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     ] = None
     reasoning_max_tokens: Annotated[
         Annotated[int, Meta(ge=0)] | None,
-        described("the default thinking budget, if under 80% of max_tokens"),
+        described("the most thinking tokens for a request that names no budget"),
     ] = None
+    reasoning_answer_reserve: Annotated[
+        int, Meta(ge=0), described("tokens kept for the answer when a request says nothing of thinking")
+    ] = 384
     reasoning_effort_base: Annotated[
         Positive, described("what reasoning_effort is a share of when a request has no max_tokens")
     ] = 8192
@@ -104,6 +107,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         described("the format of tool calls (found from the vocabulary)"),
     ] = None
     guided_decoding_backend: Annotated[Literal["auto", "xgrammar"], described("both mean xgrammar")] = "auto"
+    schema_in_prompt: Annotated[
+        bool, described("show the model the JSON schema or the choices that bind a chat's answer")
+    ] = True
     grammar_timeout: Annotated[
         float, Meta(gt=0, le=3600), described("seconds that a grammar may take to compile")
     ] = 20

@@ -14,6 +14,7 @@ MAX_BIASES = 1024
 MAX_BAD_WORD_TOKENS = 2048
 MAX_MARKER_TOKENS = 32
 MAX_PHRASE_TOKENS = 128
+MAX_HIDDEN_RUNS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CONSTRAINT_CHARACTERS = 2**20
 UNLIMITED = -1
@@ -61,7 +62,12 @@ class Markers(Struct, frozen=True):
     think_start_id: int | None
     think_end_id: int
     closer: tuple[int, ...]  # all that is written to end thinking, think_end_id among it
-    answer_end_id: int | None = None  # follows the answer and a line break, and ends the reply
+    answer_opener: tuple[int, ...] = ()  # the model may begin its answer with these, or call a tool instead
+    answer_end_id: int | None = None  # follows the answer and a line break; only calls may come after it
+
+    def still_to_write(self, phase: Phase) -> int:
+        """The most markers that can come before the answer."""
+        return (phase == Phase.UNDECIDED) + len(self.closer) + len(self.answer_opener)
 
 
 class Vocabulary(Struct, frozen=True):
@@ -71,6 +77,7 @@ class Vocabulary(Struct, frozen=True):
     eos_ids: tuple[int, ...]
     markers: Markers | None  # None: the model cannot reason
     call_ids: tuple[int, ...] = ()  # CALL_START and CALL_END, if each is one token
+    hidden_runs: tuple[tuple[int, int], ...] = ()  # the first and last ids of tokens that no answer may have
 
 
 class ConstraintKind(IntEnum):
@@ -154,6 +161,7 @@ class Request(Struct, frozen=True):
     phase: Phase = Phase.ANSWERING
     thinking_budget: int = 0
     thinking_rules: ThinkingRules = ThinkingRules()
+    thinking_end: ThinkingEnd = ThinkingEnd.NOT_HERE  # why the prompt was given a closer, if it was
     max_answer_tokens: int | None = None
     arrived: float = 0  # by time.monotonic(), which a machine's processes share
     logprobs: int | None = None  # how many alternatives; None: no log-probabilities at all

@@ -95,6 +95,7 @@ class GuidedDecodingParams(Fields):
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None
     structural_tag: Annotated[dict[str, Any] | None, BeforeValidator(_as_json)] = None
+    description: str = ""  # of what the answer is for; the model is shown it beside a schema or choices
     param: str = Field("guided_decoding", repr=False)  # the field that errors name
 
     @model_validator(mode="after")

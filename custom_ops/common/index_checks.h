@@ -46,6 +46,10 @@ inline void check_slot(const Slot& slot, const Markers& markers, int length, int
   check_bad_words(slot, vocabulary);
   check_list(markers.eos_ids, markers.eos_count, vocabulary, "eos_ids");
   check_list(markers.closer, markers.closer_length, vocabulary, "closer", state.closer_cursor);
+  check_list(markers.answer_opener, markers.answer_opener_length, vocabulary, "answer_opener",
+             state.wrap_cursor);
+  check_list(markers.hidden_firsts, markers.hidden_runs, vocabulary, "hidden_firsts");
+  check_list(markers.hidden_lasts, markers.hidden_runs, vocabulary, "hidden_lasts");
   if (markers.think_start_id != kNoToken) require_index(markers.think_start_id, vocabulary, "think_start_id");
   if (markers.think_start_id != kNoToken || markers.think_end_id != kNoToken || state.need_think_end) {
     require(find(markers.closer, markers.closer_length, markers.think_end_id) >= 0, "think_end_id",

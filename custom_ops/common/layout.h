@@ -21,6 +21,7 @@ constexpr int kMaxBiases = 1024;
 constexpr int kMaxBadWordTokens = 2048;
 constexpr int kMaxMarkerTokens = 32;
 constexpr int kMaxPhraseTokens = 128;
+constexpr int kMaxHiddenRuns = 1024;
 constexpr int kMaxTopLogprobs = 20;
 // A gated weight alternates this many gate rows with as many up rows, so one tile holds both factors.
 constexpr int kGateRun = 32;
@@ -71,6 +72,8 @@ struct ReplyState {
   int32_t no_loop_before;   // the least `thought` at which there can be a loop
   ThinkingEnd cut_by;       // what took the rest of the budget away, if anything did
   int32_t answered;         // answer tokens so far
+  int32_t may_wrap;         // the answer has neither its opener nor a visible character yet
+  int32_t wrap_cursor;      // above 0 while the answer's opener is partly written
 };
 
 // A running request. After admission the ops change `state`, and the host may set `interruption`.
@@ -110,9 +113,15 @@ struct Markers {
   int32_t think_start_id;
   int32_t think_end_id;
   int32_t closer_length;
+  int32_t answer_opener_length;
   int32_t eos_count;
-  int32_t closer[kMaxMarkerTokens];  // holds think_end_id once
+  int32_t hidden_runs;
+  int32_t closer[kMaxMarkerTokens];         // holds think_end_id once
+  int32_t answer_opener[kMaxMarkerTokens];  // the model chooses its first token, which brings the rest
   int32_t eos_ids[kMaxMarkerTokens];
+  // The first and last ids of each run of control tokens that no answer may have.
+  int32_t hidden_firsts[kMaxHiddenRuns];
+  int32_t hidden_lasts[kMaxHiddenRuns];
 };
 
 // Enough about a token's UTF-8 to tell when an answer has its first visible character.

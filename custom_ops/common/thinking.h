@@ -4,7 +4,8 @@
 //       \--------------------------------any other token-------------------------------------------^
 //
 // The wrap-up is the last tokens of the budget. A deadline, a loop and the client all end thinking in one
-// way: they cut the budget down to the wrap-up.
+// way: they cut the budget down to the wrap-up, or to nothing if the block is yet to open. Even then the
+// model may open it: one that is refused its opener writes its thoughts as the answer.
 //
 // The state is a function of the slot's record and its tokens alone, so nothing that the scheduler does to a
 // request can shift the count.
@@ -58,14 +59,18 @@ class Reply {
 
   FD_INLINE int forced_token() const {
     if (is_closing()) return markers_.closer[state_.closer_cursor];
-    if (!state_.need_think_end) return is_under_minimum() ? opener() : kNoToken;
+    if (state_.wrap_cursor > 0) return markers_.answer_opener[state_.wrap_cursor];
+    if (!state_.need_think_end) {
+      return is_under_minimum() && state_.reasoning_index != 0 ? opener() : kNoToken;
+    }
     if (is_wrapping_up()) return slot_.wrap_up[slot_.wrap_up_length - state_.reasoning_index];
     return state_.wait_cursor > 0 ? slot_.wait[state_.wait_cursor] : kNoToken;
   }
 
-  // A model that may open the block itself still may under a grammar.
-  FD_INLINE int opener() const {
-    return state_.may_open && state_.reasoning_index != 0 ? markers_.think_start_id : kNoToken;
+  // A model that may open its thinking or its answer with a marker still may under a grammar.
+  FD_INLINE int optional_marker() const {
+    if (opener() != kNoToken) return opener();
+    return has_room_to_wrap() ? answer_opener() : kNoToken;
   }
 
   // The last token of a reply that has thought and not yet answered cannot be spent on whitespace.
@@ -82,6 +87,7 @@ class Reply {
   template <class Ban>
   FD_INLINE void for_each_banned(Ban ban) const {
     if (opener() == kNoToken && markers_.think_start_id != kNoToken) ban(markers_.think_start_id);
+    if (!has_room_to_wrap() && answer_opener() != kNoToken) ban(answer_opener());
     if (!state_.need_think_end) {
       const bool too_short = state_.length < slot_.min_length;
       if (markers_.think_end_id != kNoToken) ban(markers_.think_end_id);
@@ -94,6 +100,18 @@ class Reply {
       const int32_t* word = slot_.bad_words + at + 1;
       const int written = slot_.bad_words[at] - 1;
       if (output_ends_with(word, written)) ban(word[written]);
+    }
+  }
+
+  // More bans, of which there may be thousands: each of `workers` takes its share. A hidden token is
+  // allowed only as a stop.
+  template <class Ban>
+  FD_INLINE void for_each_hidden(int worker, int workers, Ban ban) const {
+    for (int run = 0; !state_.need_think_end && run < markers_.hidden_runs; ++run) {
+      const int last = markers_.hidden_lasts[run];
+      for (int token = markers_.hidden_firsts[run] + worker; token <= last; token += workers) {
+        if (state_.owes_answer || find(slot_.stop_ids, slot_.stop_count, token) < 0) ban(token);
+      }
     }
   }
 
@@ -118,10 +136,14 @@ class Reply {
       think(outcome.token);
     } else if (state_.may_open && outcome.token == markers_.think_start_id) {
       state_.need_think_end = true;
+    } else if (state_.wrap_cursor > 0 || outcome.token == answer_opener()) {
+      state_.may_wrap = false;
+      state_.wrap_cursor = (state_.wrap_cursor + 1) % markers_.answer_opener_length;
     } else if (ends_text) {
       outcome.finish = kStop;
     } else {
       outcome.label = kAnswer;
+      if (state_.may_wrap && is_visible(sampled)) state_.may_wrap = false;
       if (++state_.answered == slot_.max_answered) outcome.finish = kLength;
       if (state_.owes_answer) {
         look_for_answer(sampled);
@@ -136,6 +158,17 @@ class Reply {
   }
 
  private:
+  FD_INLINE int opener() const { return state_.may_open ? markers_.think_start_id : kNoToken; }
+
+  FD_INLINE int answer_opener() const {
+    const bool is_due = markers_.answer_opener_length > 0 && state_.may_wrap && !state_.need_think_end;
+    return is_due ? markers_.answer_opener[0] : kNoToken;
+  }
+
+  FD_INLINE bool has_room_to_wrap() const {
+    return state_.length + markers_.answer_opener_length < slot_.max_length;
+  }
+
   FD_INLINE bool is_closing() const {
     return state_.closer_cursor > 0 || (state_.need_think_end && state_.reasoning_index == 0);
   }
@@ -161,7 +194,6 @@ class Reply {
 
   FD_INLINE void heed_interruption() {
     if (slot_.interruption.reason && state_.length == slot_.interruption.length) {
-      state_.may_open = false;
       cut_budget(slot_.interruption.reason);
     }
   }
@@ -169,7 +201,7 @@ class Reply {
   // The first reason stands.
   FD_INLINE void cut_budget(ThinkingEnd reason) {
     if (is_wrapping_up()) return;
-    state_.reasoning_index = slot_.wrap_up_length;
+    state_.reasoning_index = state_.may_open ? 0 : slot_.wrap_up_length;
     state_.cut_by = reason;
   }
 

@@ -144,12 +144,12 @@ __global__ void __launch_bounds__(kThreads) sample(Sample op, float* working, in
     Candidates candidates{logits, size};
     chosen = draw(candidates, slot, pick.length, [&](bool with_bans) {
       const bool only_visible = with_bans && reply.must_be_visible();
-      const int opener = reply.opener();
+      const int marker = reply.optional_marker();
       for_each_value<false>(op.logits.row(blockIdx.x), size, logits, [](float&, int) {});
       if (mask || only_visible) {
         for_each_value<true>(logits, size, logits, [&](float& logit, int token) {
           if (token >= size) return;
-          const bool allowed = !mask || mask[token / 32] >> token % 32 & 1 || token == opener;
+          const bool allowed = !mask || mask[token / 32] >> token % 32 & 1 || token == marker;
           if (!allowed || (only_visible && !reply.is_visible(token))) logit = -INFINITY;
         });
       }
@@ -159,7 +159,9 @@ __global__ void __launch_bounds__(kThreads) sample(Sample op, float* working, in
       __syncthreads();
       if (has_penalties(slot))
         apply_penalties(logits, slot, op.history.row(pick.slot), pick.length, seen + offset);
-      if (with_bans && threadIdx.x == 0) reply.for_each_banned([&](int token) { logits[token] = -INFINITY; });
+      const auto ban = [&](int token) { logits[token] = -INFINITY; };
+      if (with_bans && threadIdx.x == 0) reply.for_each_banned(ban);
+      if (with_bans) reply.for_each_hidden(threadIdx.x, blockDim.x, ban);
       __syncthreads();
     });
   }

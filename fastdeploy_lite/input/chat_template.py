@@ -10,14 +10,22 @@ from typing import Any
 
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
 from fastdeploy_lite.input.conversation import Conversation, Message
+from fastdeploy_lite.input.messages import Json, text_part, with_instructions, with_results_beside_calls
+from fastdeploy_lite.input.template_repair import TemplateRepair, generation_prompt
 from fastdeploy_lite.input.tokenizer import Tokenizer
-from fastdeploy_lite.input.tool_messages import ToolMessages
-from fastdeploy_lite.reasoning.markers import OPENER, Start, start_after
+from fastdeploy_lite.reasoning.markers import CLOSER, OPENER, Start, start_after
 from fastdeploy_lite.request import Phase
 
+# The block that a template opens, or opens and closes, at the very end of a prompt.
+OWN_BLOCK = re.compile(rf"{OPENER}\s*(?:{CLOSER}\s*)?\Z")
 
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
+
+def _start(earlier: str, text: str, unmarked: Phase) -> Start:
+    """By what the last turn adds. Earlier turns mention the markers too, as SmolLM3's system prompt does."""
+    shared = len(earlier) if text.startswith(earlier) else len(os.path.commonprefix([earlier, text]))  # noqa: RUF071
+    if own := OWN_BLOCK.search(text):  # ERNIE's template opens one whether it is asked to or not
+        shared = min(shared, own.start())
+    return start_after(text[shared:], unmarked=unmarked, closed=Phase.ANSWERING)
 
 
 class ChatTemplate:
@@ -30,7 +38,10 @@ class ChatTemplate:
         if override is not None and "{{" not in override and "{%" not in override:
             with startup_step("Cannot read --chat-template"):
                 self._source = Path(override).expanduser().read_text(encoding="utf-8-sig")
-        self._tool_messages = ToolMessages(self._render)
+        self._repair = TemplateRepair(self._render)
+        header, opener, rest = generation_prompt(self._render, enable_thinking=False).partition(OPENER)
+        self.reply_header = header  # what begins an assistant's turn
+        self.empty_block = opener + rest if CLOSER in rest else ""  # what follows it with thinking off
         if override is None:
             return
         try:
@@ -42,38 +53,57 @@ class ChatTemplate:
     def source(self) -> str:
         return self._source or str(self._tokenizer.pretrained.chat_template or "")
 
-    def render(self, conversation: Conversation, enable_thinking: bool | None) -> tuple[str, Start]:
+    def render(
+        self, conversation: Conversation, enable_thinking: bool | None, instructions: str = ""
+    ) -> tuple[str, Start]:
+        """`instructions` join the system message, as text."""
+        messages, variables = self._inputs(conversation, enable_thinking, instructions)
+        if conversation.continue_final_message:
+            return self._continue(messages, variables)
+        messages = self._repair.adapt(messages, variables.get("tools", []))
+        earlier = self._render(messages, **variables)
+        text = self._render(messages, **variables, add_generation_prompt=conversation.add_generation_prompt)
+        return text, _start(earlier, text, Phase.UNDECIDED)
+
+    def insists_on_thinking(self, conversation: Conversation) -> bool:
+        """Whether a message turns thinking on, as /think does in SmolLM3's system message."""
+        if not self.empty_block or not any("think" in each.content for each in conversation.messages):
+            return False
+        return self.render(conversation, False)[1].phase != Phase.ANSWERING
+
+    def _inputs(
+        self, conversation: Conversation, enable_thinking: bool | None, instructions: str
+    ) -> tuple[list[Json], Json]:
         if reserved := self._reserved.intersection(conversation.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs")
-        variables = self._tokenizer.protect(conversation.chat_template_kwargs)
+        protect = self._tokenizer.protect
+        variables = protect(conversation.chat_template_kwargs)
         if enable_thinking is not None:
             variables["enable_thinking"] = enable_thinking
-        tools = self._tokenizer.protect(conversation.tools)
-        if tools:
-            variables["tools"] = tools
-        messages = self._tool_messages.adapt(
-            [self._for_template(turn) for turn in conversation.messages], tools
-        )
+        if conversation.tools:
+            variables["tools"] = protect(conversation.tools)
+        messages = with_results_beside_calls([self._for_template(turn) for turn in conversation.messages])
+        if instructions:
+            messages = with_instructions(messages, self._tokenizer.protect_switches(protect(instructions)))
+        return messages, variables
 
-        unmarked = Phase.UNDECIDED
-        if conversation.continue_final_message:
-            final = messages[-1]
-            if final["role"] != "assistant":
-                raise RequestError("continue_final_message needs a final assistant message.", "messages")
-            if not final["content"] and final.get("reasoning_content"):
-                final["content"] = f"{OPENER}\n{final.pop('reasoning_content')}"
-            if final["content"].strip():
-                unmarked = Phase.ANSWERING
-            text = self._render(messages, **variables, continue_final_message=True)
-            earlier = self._render(messages[:-1], **variables) if messages[:-1] else ""
-        else:
-            earlier = self._render(messages, **variables)
-            text = self._render(
-                messages, **variables, add_generation_prompt=conversation.add_generation_prompt
+    def _continue(self, messages: list[Json], variables: Json) -> tuple[str, Start]:
+        final, tools = messages[-1], variables.get("tools", [])
+        if final["role"] != "assistant":
+            raise RequestError("continue_final_message needs a final assistant message.", "messages")
+        if not final["content"] and final.get("reasoning_content"):
+            final["content"] = f"{OPENER}\n{final.pop('reasoning_content')}"
+        begun = final["content"].lstrip()
+        if begun.startswith(OPENER) and messages[:-1]:
+            # Templates take a past block apart, or put an empty one before it.
+            asked = self._render(
+                self._repair.adapt(messages[:-1], tools), **variables, add_generation_prompt=True
             )
-        # What the last turn adds. Earlier turns mention the markers too, as SmolLM3's system prompt does.
-        shared = len(earlier) if text.startswith(earlier) else len(os.path.commonprefix([earlier, text]))  # noqa: RUF071
-        return text, start_after(text[shared:], unmarked=unmarked, closed=Phase.ANSWERING)
+            return OWN_BLOCK.sub("", asked) + begun, _start("", begun, Phase.ANSWERING)
+        messages = self._repair.adapt(messages, tools)
+        earlier = self._render(messages[:-1], **variables) if messages[:-1] else ""
+        text = self._render(messages, **variables, continue_final_message=True)
+        return text, _start(earlier, text, Phase.ANSWERING if begun else Phase.UNDECIDED)
 
     @cached_property
     def _image_type(self) -> str:
@@ -89,14 +119,14 @@ class ChatTemplate:
         if message.images:
             cuts = [0, *(place for place, _ in message.images), None]
             texts = [
-                [_text_part(message.content[start:end])] if message.content[start:end] else []
+                [text_part(message.content[start:end])] if message.content[start:end] else []
                 for start, end in pairwise(cuts)
             ]
             fields["content"] = [part for text in texts for part in ({"type": self._image_type}, *text)][1:]
         if message.role == "developer":
             fields["role"] = "system"
-        if message.tool_calls:
-            fields["tool_calls"] = self._tokenizer.protect(fields["tool_calls"])
+        if calls := fields.pop("tool_calls", None):  # some templates take an empty list for a call
+            fields["tool_calls"] = self._tokenizer.protect(calls)
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields.pop("reasoning"))
         return self._tokenizer.protect(fields) if message.role in ("user", "tool") else fields
@@ -106,9 +136,7 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Use completions, or set --chat-template.")
         if self._reads_images:  # such templates expect a list of parts in every message
             messages = [
-                turn | {"content": [_text_part(turn["content"])]}
-                if isinstance(turn["content"], str)
-                else turn
+                turn | {"content": [text_part(turn["content"])]} if isinstance(turn["content"], str) else turn
                 for turn in messages
             ]
         try:

@@ -118,6 +118,7 @@ class Conversation(ThinkingSwitch):
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    schema_in_prompt: bool | None = None  # None: the server's default
 
     @field_validator("tools", mode="wrap", json_schema_input_type=list[Tool])
     @classmethod

@@ -7,26 +7,25 @@ from functools import lru_cache
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.input.answer_format import format_instructions
 from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.served_model import MODEL_DEFAULTS, ServedModel
+from fastdeploy_lite.input.thinking_plan import ThinkingPlan, ThinkingPlanner, reply_room
 from fastdeploy_lite.input.tools import ToolUse, tool_use
 from fastdeploy_lite.job import Job
-from fastdeploy_lite.reasoning.budget import thinking_budget, thinking_switch
-from fastdeploy_lite.reasoning.markers import Start, start_after
-from fastdeploy_lite.reasoning.rules import RuleMaker
+from fastdeploy_lite.reasoning.markers import Start
 from fastdeploy_lite.request import (
     MAX_BAD_WORD_TOKENS,
     Constraint,
     ConstraintKind,
-    Phase,
     Request,
     Sampling,
-    ThinkingRules,
     Tile,
 )
 from fastdeploy_lite.sampling_params import SamplingParams
 
 PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
+TOO_LONG = "context_length_exceeded"
 VERBATIM_KINDS = (ConstraintKind.REGEX, ConstraintKind.CHOICE, ConstraintKind.GRAMMAR)
 
 
@@ -42,18 +41,26 @@ class InputProcessor:
         self._config = config
         self.max_model_len = max_model_len
         self._request_ids = itertools.count()
-        self._rule_maker = RuleMaker(config, self._encode_as_text, self._tokenizer.token_bytes)
+        self._planner = ThinkingPlanner(model, config, max_model_len)
         # A call's prompts all have the same, and share one copy.
         self._bad_words = lru_cache(maxsize=4)(self._encode_bad_words)
 
     def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
-        switch = self._thinking_switch(conversation, params)
-        prompt, tiles, start = self._render(conversation, switch)
-        self._check_prompt(prompt)
+        answer_format = _answer_format(params)
+        instructions = self._instructions(conversation, params)
+        try:
+            prompt, tiles, start = self._render(conversation, params, instructions)
+            self._check_prompt(prompt)
+        except RequestError as error:
+            if instructions and error.code == TOO_LONG:
+                message = (
+                    f"{error} It includes the answer's schema, which schema_in_prompt: false leaves out."
+                )
+                raise RequestError(message, error.param, code=TOO_LONG) from None
+            raise
         tools = tool_use(conversation, self._model.vocabulary)
-        return self._job(
-            prompt, start, params, _answer_format(params), tools, tiles, may_think=switch is not False
-        )
+        plan = self._planner.chat(conversation, prompt, start, params, may_call=bool(tools.calls))
+        return self._job(plan, params, answer_format, tools, tiles)
 
     def completions(
         self,
@@ -63,64 +70,42 @@ class InputProcessor:
         enable_thinking: bool | None = None,
     ) -> list[Job]:
         answer_format = _answer_format(params)  # it may be large, so the prompts share one
-        return [
-            self._completion(each, params, answer_format, may_think=enable_thinking is not False)
-            for each in prompts
-        ]
-
-    def _completion(
-        self,
-        prompt: str | list[int],
-        params: SamplingParams,
-        answer_format: Constraint | None,
-        *,
-        may_think: bool,
-    ) -> Job:
-        if isinstance(prompt, str):
-            prompt = self._encode_prompt(prompt, add_special_tokens=True)
-        self._check_prompt(prompt)
-        start = start_after(self._last_turn(prompt), unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED)
-        if start.phase == Phase.UNDECIDED and params.reasoning_min_tokens is None:
-            # The server's minimum must not force a block into a raw prompt's continuation.
-            params = params.model_copy(update={"reasoning_min_tokens": 0})
-        return self._job(prompt, start, params, answer_format, ToolUse(), [], may_think=may_think)
+        jobs = []
+        for given in prompts:
+            prompt = self._encode_prompt(given, add_special_tokens=True) if isinstance(given, str) else given
+            self._check_prompt(prompt)
+            plan = self._planner.completion(prompt, params, enable_thinking)
+            jobs.append(self._job(plan, params, answer_format, ToolUse(), []))
+        return jobs
 
     def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
-        return self._render(conversation, self._thinking_switch(conversation, params))[0]
+        return self._render(conversation, params, self._instructions(conversation, params))[0]
 
     @property
     def reads_images(self) -> bool:
         return self._model.tiler is not None
 
-    def _render(self, conversation: Conversation, switch: bool | None) -> tuple[list[int], list[Tile], Start]:
+    def _render(
+        self, conversation: Conversation, params: SamplingParams, instructions: str
+    ) -> tuple[list[int], list[Tile], Start]:
         urls, tiler = (
             [url for message in conversation.messages for _, url in message.images],
             self._model.tiler,
         )
         if urls and not tiler:
             raise RequestError("A message has an image, but this model reads only text.", "messages")
-        text, start = self._model.template.render(conversation, switch)
+        switch = self._planner.switch(params, conversation.wants_thinking())
+        text, start = self._model.template.render(conversation, switch, instructions)
         if not (urls and tiler):
             return self._encode_prompt(text), [], start
         text, pixels = tiler.expand(text, urls)
         prompt = self._encode_prompt(text)
         return prompt, tiler.locate(prompt, pixels), start
 
-    def _thinking_switch(self, conversation: Conversation, params: SamplingParams) -> bool | None:
-        if not self._markers:
-            return None
-        return thinking_switch(params, conversation.wants_thinking(), self._config)
-
-    def _last_turn(self, prompt: list[int]) -> str:
-        """The text after the last special token that is not a thinking marker."""
-        if not self._markers:
-            return ""
-        boundaries = self._tokenizer.special_ids - {self._markers.think_start_id, self._markers.think_end_id}
-        turn = list(itertools.takewhile(lambda token: token not in boundaries, reversed(prompt)))
-        return self._tokenizer.decode(turn[::-1])
-
-    def _encode_as_text(self, text: str) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.protect(text))
+    def _instructions(self, conversation: Conversation, params: SamplingParams) -> str:
+        asked, shape = conversation.schema_in_prompt, params.guided_decoding
+        is_shown = self._config.schema_in_prompt if asked is None else asked
+        return format_instructions(conversation, shape) if shape and is_shown else ""
 
     def _encode_prompt(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._tokenizer.is_plainly_over(text, self.max_model_len):
@@ -132,7 +117,7 @@ class InputProcessor:
             f"The prompt has {size} tokens, but it and the reply must fit in {self.max_model_len:,}. "
             "Shorten it, or restart with a larger --max-model-len.",
             "prompt",
-            code="context_length_exceeded",
+            code=TOO_LONG,
         )
 
     def _check_prompt(self, prompt: list[int]) -> None:
@@ -144,14 +129,11 @@ class InputProcessor:
 
     def _job(
         self,
-        prompt: list[int],
-        start: Start,
+        plan: ThinkingPlan,
         params: SamplingParams,
         answer_format: Constraint | None,
         tools: ToolUse,
         tiles: list[Tile],
-        *,
-        may_think: bool,
     ) -> Job:
         if params.max_tokens == 0 and params.prompt_logprobs is None:
             raise RequestError(
@@ -159,28 +141,20 @@ class InputProcessor:
             )
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
             raise RequestError("min_tokens is more than max_tokens. Lower it.", "min_tokens")
-        left = self.max_model_len - len(prompt)
-        # A prompt's scores come with its first token, so one is generated even when none is shown.
-        max_tokens = left if params.max_tokens is None else min(max(params.max_tokens, 1), left)
-
-        budget, rules = 0, ThinkingRules()
-        if not self._markers:
-            start = Start(Phase.ANSWERING)
-        elif may_think:
-            budget = thinking_budget(params, max_tokens, start.phase, self._markers, self._config)
-            rules = self._rule_maker.rules(params, budget, max_tokens, may_call=bool(tools.calls))
+        max_tokens = reply_room(plan.prompt, params, self.max_model_len)
         answer_tokens = params.response_max_tokens or self._config.response_max_tokens
         sampling = self._sampling(params, max_tokens, tools.banned)
         requests = [
             Request(
                 id=next(self._request_ids),
-                prompt=prompt,
+                prompt=plan.prompt,
                 max_tokens=max_tokens,
                 sampling=sampling,
                 choice=choice,
-                phase=start.phase,
-                thinking_budget=budget,
-                thinking_rules=rules,
+                phase=plan.start.phase,
+                thinking_budget=plan.budget,
+                thinking_rules=plan.rules,
+                thinking_end=plan.end,
                 max_answer_tokens=answer_tokens and min(answer_tokens, max_tokens),
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
@@ -197,7 +171,7 @@ class InputProcessor:
             requests,
             params,
             stop,
-            start.follows_marker,
+            plan.start.follows_marker,
             self._markers.answer_end_id if self._markers else None,
             verbatim,
         )

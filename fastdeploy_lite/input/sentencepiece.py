@@ -1,4 +1,8 @@
-"""A tokenizer from a bare SentencePiece model, such as ERNIE's, whose class is in its repository's code."""
+"""A tokenizer from a bare SentencePiece model, such as ERNIE's, whose class is in its repository's code.
+
+transformers can read one too, but its release for Python 3.10 fails on a unigram model, and gives other ids
+than SentencePiece for a model that adds a space before the text.
+"""
 
 from pathlib import Path
 from typing import Any

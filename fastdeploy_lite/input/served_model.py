@@ -11,7 +11,7 @@ from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.models.families import read_json, read_model_config
 from fastdeploy_lite.reasoning.markers import probe_markers
-from fastdeploy_lite.request import CALL_END, CALL_START, MAX_MARKER_TOKENS, Vocabulary
+from fastdeploy_lite.request import CALL_END, CALL_START, MAX_HIDDEN_RUNS, MAX_MARKER_TOKENS, Vocabulary
 from fastdeploy_lite.sampling_params import SamplingParams
 
 MODEL_DEFAULTS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -37,10 +37,12 @@ class ServedModel:
         self.sampling_defaults: dict[str, Any] = defaults.model_dump(
             include=MODEL_DEFAULTS, exclude_none=True
         )
-        texts = self.tokenizer.token_bytes
-        line_break = max((token for token, text in enumerate(texts) if text == b"\n"), default=None)
         markers = probe_markers(
-            self.tokenizer.token_id, line_break, config.reasoning_parser, self.template.source
+            self.tokenizer.token_id,
+            self.tokenizer.line_breaks,
+            config.reasoning_parser,
+            self.template.source,
+            self.template.empty_block,
         )
         if markers and markers.answer_end_id is not None:
             eos_ids = self._eos_ids([*eos_ids, markers.answer_end_id])
@@ -51,9 +53,27 @@ class ServedModel:
             raise StartupError(
                 f"--tool-call-parser needs {CALL_START} and {CALL_END}, which the vocabulary lacks."
             )
+        own: set[int | None] = {*eos_ids, *call_ids}
+        if markers:
+            own.update(markers.closer, markers.answer_opener, [markers.think_start_id])
         self.vocabulary = Vocabulary(
-            self.tokenizer.shown_bytes, eos_ids, markers, call_ids if call_ids[1:] else ()
+            self.tokenizer.shown_bytes,
+            eos_ids,
+            markers,
+            call_ids if call_ids[1:] else (),
+            self._hidden_runs(own),
         )
+
+    def _hidden_runs(self, own: set[int | None]) -> tuple[tuple[int, int], ...]:
+        """Of the tokens that show no text, but for the reply format's `own`."""
+        shown = self.tokenizer.shown_bytes
+        hidden = {token for token, text in enumerate(shown) if not text and token not in own}
+        firsts, lasts = (sorted(token for token in hidden if token + step not in hidden) for step in (-1, 1))
+        if len(firsts) > MAX_HIDDEN_RUNS:
+            raise StartupError(
+                f"The special tokens' ids are in {len(firsts):,} runs; the limit is {MAX_HIDDEN_RUNS:,}."
+            )
+        return tuple(zip(firsts, lasts, strict=True))
 
     def _eos_ids(self, configured: int | list[int]) -> tuple[int, ...]:
         listed = [configured] if isinstance(configured, int) else configured

@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
@@ -19,7 +19,8 @@ from fastdeploy_lite.input.sentencepiece import from_sentencepiece
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Control tokens that tokenizers often do not mark as special.
-MARKER = re.compile(r"</?(think|tool_call|tool_response|response|image)>|<\W?[|\uff5c].*>")
+MARKER = re.compile(r"</?(think|tool_call|tool_response|tool_output|response|image)>|<\W?[|\uff5c].*>")
+SWITCH = re.compile(r"/(?=think|no_?think|system_override)")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 BYTES_PER_TOKEN = 8  # generous for real text
 MOST_UNCOUNTED_BYTES = 2**20
@@ -35,7 +36,9 @@ class Tokenizer:
             if found == "tokenizer.model":
                 self.pretrained = from_sentencepiece(folder)
             else:
-                self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                # A model's own class rebuilds parts of tokenizer.json, wrongly if the folder misnames it.
+                reader = PreTrainedTokenizerFast if found == "tokenizer.json" else AutoTokenizer
+                self.pretrained = reader.from_pretrained(folder, trust_remote_code=False)
             self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -60,6 +63,16 @@ class Tokenizer:
     def token_id(self, text: str) -> int | None:
         index: int | None = self._backend.token_to_id(text)
         return index
+
+    def line_breaks(self, text: str) -> tuple[int, ...]:
+        """The line breaks of this whitespace, as they are tokenized between two words."""
+        return tuple(
+            token for token in self.encode(f"A{text}A") if set(self.token_bytes[token]) == {ord("\n")}
+        )
+
+    def protect_switches(self, text: str) -> str:
+        """For text that joins a system message, where a template may obey and delete words like /no_think."""
+        return SWITCH.sub(f"/{self._wedge}", text)
 
     def protect(self, value: Any) -> Any:
         """Drives a wedge into each control token in the strings of `value`, so `encode` reads it as text."""

@@ -39,9 +39,12 @@ def _markers_record(vocabulary: Vocabulary) -> NDArray[Any]:
     record, markers = records[0], vocabulary.markers
     record["think_start_id"] = record["think_end_id"] = layout.NO_TOKEN
     _fill(record, "eos_count", "eos_ids", vocabulary.eos_ids)
+    _fill(record, "hidden_runs", "hidden_firsts", [first for first, _ in vocabulary.hidden_runs])
+    _fill(record, "hidden_runs", "hidden_lasts", [last for _, last in vocabulary.hidden_runs])
     if markers:
         record["think_end_id"] = markers.think_end_id
         _fill(record, "closer_length", "closer", markers.closer)
+        _fill(record, "answer_opener_length", "answer_opener", markers.answer_opener)
         if markers.think_start_id is not None:
             record["think_start_id"] = markers.think_start_id
     return records
@@ -70,6 +73,8 @@ def _slot_record(request: Request) -> NDArray[Any]:
     state["length"] = length
     state["may_open"] = request.phase == Phase.UNDECIDED
     state["need_think_end"] = request.phase == Phase.THINKING
+    state["owes_answer"] = bool(request.thinking_end)
+    state["may_wrap"] = not request.must_call
     state["reasoning_index"] = request.thinking_budget
     return records
 

@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 OPENER = "<think>"
 CLOSER = "</think>"
 ANSWER_START, ANSWER_END = "<response>", "</response>"
+# As Qwen3, DeepSeek-R1 and ERNIE write it. It stands in for a template that shows none.
+USUAL_EMPTY_BLOCK = f"{OPENER}\n\n{CLOSER}\n\n"
 
 
 class Start(NamedTuple):
@@ -20,8 +22,13 @@ class Start(NamedTuple):
 
 
 def probe_markers(
-    token_id: Callable[[str], int | None], line_break: int | None, parser: str | None, template: str
+    token_id: Callable[[str], int | None],
+    line_breaks: Callable[[str], tuple[int, ...]],
+    parser: str | None,
+    template: str,
+    empty_block: str,
 ) -> Markers | None:
+    """`empty_block` is what the template writes with thinking off, and shows the closer's line breaks."""
     think_end_id = token_id(CLOSER)
     if think_end_id is None:
         if parser:
@@ -32,14 +39,13 @@ def probe_markers(
         return None
     logger.info("Found %s in the vocabulary: think_end_id=%d", CLOSER, think_end_id)
     opener, answer_start, answer_end = map(token_id, (OPENER, ANSWER_START, ANSWER_END))
+    inside, _, after = (empty_block or USUAL_EMPTY_BLOCK).removeprefix(OPENER).partition(CLOSER)
+    closer = (*line_breaks(inside[-1:]), think_end_id, *line_breaks(after))
     if parser == "ernie-x1" or (not parser and ANSWER_START in template and answer_start is not None):
-        if answer_start is None or answer_end is None or line_break is None:
-            raise StartupError(
-                f"The ernie-x1 format needs {ANSWER_START}, {ANSWER_END} and a line break as tokens."
-            )
-        closer = (line_break, think_end_id, line_break, line_break, answer_start, line_break)
-        return Markers(opener, think_end_id, closer, answer_end)
-    return Markers(opener, think_end_id, (think_end_id,))
+        if answer_start is None or answer_end is None:
+            raise StartupError(f"The ernie-x1 format needs {ANSWER_START} and {ANSWER_END} as tokens.")
+        return Markers(opener, think_end_id, closer, (answer_start, *line_breaks("\n")), answer_end)
+    return Markers(opener, think_end_id, closer)
 
 
 def start_after(tail: str, *, unmarked: Phase, closed: Phase) -> Start:

@@ -4,15 +4,18 @@ import io
 import json
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
+from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from tests.gpu.random_model import TINY, write_random_model
-from tests.support.server import Server, joined, thought, user
+from tests.support.server import Server, thought, user
+from tests.support.templates import THINKING_ERNIE
 
 SIZE = 900
 MARKERS = ["<think>", "</think>", "<response>", "</response>"]
@@ -118,36 +121,95 @@ def test_the_budget_is_exact_and_a_schema_holds_online_and_offline(tmp_path):
     )
 
 
-def test_the_x1_format_is_found_from_the_template_and_its_markers_are_not_shown(tmp_path):
-    pieces = write_ernie(tmp_path, template="{# answers are in <response> #}" + TEMPLATE)
-    closer, start, end, newline, letter = map(
-        pieces.piece_to_id, ["</think>", "<response>", "</response>", "<0x0A>", "a"]
-    )
-    fields = {"reasoning_max_tokens": 3, "return_token_ids": True, "logit_bias": {letter: 100, end: 40}}
-    with Server(tmp_path) as server:
-        message = server.chat(**fields | {"max_tokens": 11}).choices[0].message
-        assert (
-            message.completion_token_ids
-            == [letter] * 3 + [newline, closer, newline, newline, start, newline] + [letter] * 2
-        )
-        assert (message.reasoning_content, message.content) == ("aaa", "aa")
-        assert thought(server.chat(**fields | {"max_tokens": 11, "reasoning_max_tokens": 99})) == 3
+@pytest.fixture(scope="module")
+def x1(tmp_path_factory):
+    """A model that writes whatever a test's script says, where the rules and the grammar let it."""
+    folder = tmp_path_factory.mktemp("x1")
+    write_ernie(folder, markers=[*MARKERS, "<tool_call>", "</tool_call>"], template=THINKING_ERNIE)
+    llm = LLM(folder, speculative_config={"method": None}, max_model_len=512)
+    runner, tokenizer = llm._engine._runner, llm._model.tokenizer
+    forward = runner.forward
 
-        fields = {"continue_final_message": True, "min_tokens": 2, "logit_bias": {end: 100, newline: 60}}
-        history = [*user("?"), {"role": "assistant", "content": "<think>b\n</think>\n\n<response>\nc"}]
-        choice = server.chat(history, **fields).choices[0]
-        assert (choice.message.content, choice.finish_reason) == ("\n", "stop")
-        assert joined(server.chat(history, stream=True, **fields), "content") == "\n"
+    def reply(script, messages="Hi", *, tools=(), **fields):
+        """Each of the script's words is a wish, which stands until it has been written."""
+        wishes = [token for word in script for token in tokenizer.encode(word)]
+
+        def scripted(chunks):
+            forward(chunks)
+            (chunk,) = chunks
+            if chunk.decodes and wishes and wishes[0] == chunk.sequence.tokens[-1]:
+                wishes.pop(0)
+            logits = np.zeros(SIZE + 9, np.float32)
+            logits[wishes[0] if wishes else tokenizer.token_id("</s>")] = 9
+            runner._device.kernels.upload(logits, runner._logits[runner._decoder], 0)
+
+        runner.forward = scripted
+        options = {name: fields.pop(name) for name in fields.keys() & Conversation.model_fields}
+        params = SamplingParams(**{"temperature": 0, "max_tokens": 90, "reasoning_max_tokens": 2} | fields)
+        (result,) = llm.chat(
+            user(messages) if isinstance(messages, str) else messages, params, tools=list(tools), **options
+        )
+        return result.outputs, tokenizer.decode(result.outputs.token_ids)
+
+    return reply
+
+
+THOUGHT, CLOSED = ["a", "s"], "as\n</think>\n\n"
+ANSWER = ["<response>", "\n", "Yes", "\n", "</response>"]
+A_CALL = ["<tool_call>", "\n", '{"name": "f", "arguments": {}}', "\n", "</tool_call>"]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+def test_the_x1_format_is_found_from_the_template_and_its_markers_are_not_shown(x1):
+    output, written = x1([*THOUGHT, *ANSWER, "more"])
+    assert written == f"{CLOSED}<response>\nYes\n</response>"
+    assert (output.reasoning_content, output.text, output.finish_reason) == ("as", "Yes", "stop")
+    assert output.reasoning_end_reason == "budget"
 
 
 @pytest.mark.parametrize(
-    ("template", "parser", "markers"), [("", "ernie-x1", 6), ("{# <response> #}", "deepseek_r1", 1)]
+    ("script", "text", "calls"),
+    [
+        ([*A_CALL, "\n"], "", 1),
+        ([*A_CALL, "\n\n\n", *A_CALL, "\n"], "", 2),
+        ([*ANSWER, "\n\n\n", *A_CALL, "\n"], "Yes", 1),
+        ([*ANSWER, "\n"], "Yes", 0),
+    ],
 )
-def test_a_named_parser_overrides_the_format_that_the_template_suggests(tmp_path, template, parser, markers):
-    letter = write_ernie(tmp_path, template=template + TEMPLATE).piece_to_id("a")
-    params = SamplingParams(reasoning_max_tokens=3, response_max_tokens=1, logit_bias={letter: 100})
+def test_an_x1_call_stands_in_place_of_the_response_or_after_it(x1, script, text, calls):
+    output, written = x1([*THOUGHT, *script], tools=TOOLS)
+    assert written == f"{CLOSED}{''.join(script)}</s>"
+    assert (output.text, [call.name for call in output.tool_calls]) == (text, ["f"] * calls)
+    assert output.finish_reason == ("tool_calls" if calls else "stop")
+
+
+def test_only_a_call_may_follow_an_x1_response_and_max_tokens_still_holds(x1):
+    assert x1([*THOUGHT, *ANSWER, "more"], tools=TOOLS)[0].text == "Yes"
+    exact = len(x1([*THOUGHT, *ANSWER])[0].token_ids)
+    output, _ = x1([*THOUGHT, *ANSWER, *A_CALL], tools=TOOLS, max_tokens=exact)
+    assert (len(output.token_ids), output.text, output.finish_reason) == (exact, "Yes", "stop")
+
+
+def test_an_x1_answer_is_wrapped_under_a_grammar_too(x1):
+    output, written = x1([*THOUGHT, *ANSWER], guided_decoding=GuidedDecodingParams(choice=["No", "Yes"]))
+    assert written.startswith(f"{CLOSED}<response>\nYes") and output.text == "Yes"
+
+
+def test_an_x1_reply_resumes_inside_its_response(x1):
+    history = [*user("?"), {"role": "assistant", "content": "<think>b\n</think>\n\n<response>\nc"}]
+    output, _ = x1(["\n\n", "</response>"], history, continue_final_message=True)
+    assert (output.text, output.reasoning_content, output.finish_reason) == ("\n", None, "stop")
+
+
+@pytest.mark.parametrize(
+    ("template", "parser", "text"),
+    [("", "ernie-x1", "<response>"), ("{# <response> #}", "deepseek_r1", "<response>" * 3)],
+)
+def test_a_named_parser_overrides_the_format_that_the_template_suggests(tmp_path, template, parser, text):
+    start = write_ernie(tmp_path, template=template + TEMPLATE).piece_to_id("<response>")
+    params = SamplingParams(reasoning_max_tokens=0, max_tokens=3, logit_bias={start: 100})
     (result,) = LLM(tmp_path, reasoning_parser=parser).chat(user("Hi"), params)
-    assert result.usage.completion_tokens == 3 + markers + 1
+    assert result.outputs.text == text
 
 
 def test_a_vocabulary_without_the_closer_serves_as_a_plain_model(tmp_path):

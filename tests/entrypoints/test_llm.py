@@ -61,7 +61,7 @@ def test_thinking_is_controlled_as_it_is_online(llm, fields, expected):
     params = SamplingParams(logit_bias={CLOSE: 100}, response_max_tokens=1, **fields)
     output = llm.chat(user("Hi"), params)[0].outputs
     assert (output.reasoning_content, output.reasoning_end_reason) == expected
-    assert output.token_ids[-2] == CLOSE and output.text
+    assert output.token_ids[-3] == CLOSE and output.text
 
 
 def test_mistakes_are_named(llm):

@@ -1,5 +1,8 @@
 """The default model, which opens its own thinking block."""
 
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 
 import pydantic
@@ -10,6 +13,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.entrypoints.test_thinking import BASIC_REQUESTS, assert_answers
+from tests.support.conversations import call, result, said
 from tests.support.models import LARGE_MODEL
 from tests.support.server import Server, joined, thought, user
 
@@ -26,7 +30,7 @@ def test_it_streams_exactly_64_tokens_of_thinking_and_then_an_answer(large):
     fields = {"reasoning_max_tokens": 64, "max_tokens": 100, "temperature": None}
     chunks = list(large.chat(stream=True, stream_options={"include_usage": True}, **fields))
     thinking = [hasattr(chunk.choices[0].delta, "reasoning_content") for chunk in chunks[:-1]]
-    assert thinking[:67] == [False] + [True] * 64 + [False] * 2 and sum(thinking) == thought(chunks[-1]) == 64
+    assert thinking[:69] == [False] + [True] * 64 + [False] * 4 and sum(thinking) == thought(chunks[-1]) == 64
     assert joined(chunks, "content").strip() and "think>" not in joined(chunks, "content")
 
 
@@ -47,6 +51,80 @@ def test_the_prompt_decides_the_phase_not_the_flag(large):
         and not thinks("/no_think", enable_thinking=True)
         and not thinks("/think", enable_thinking=False)
     )
+
+
+WARMTH = {
+    "name": "warmth",
+    "description": "The temperature in a city now",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+
+
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_no_budget_up_to_64_leaves_junk_in_the_answer(large, with_tools):
+    questions = ["How warm is it in Lima?"] if with_tools else ["Capital of Peru?", "Is 7 prime?"]
+    tools = [{"type": "function", "function": WARMTH}] * with_tools
+
+    def ask(budget):
+        fields = {
+            "reasoning_max_tokens": budget,
+            "max_tokens": 120,
+            "response_max_tokens": 24 if tools else 12,
+        }
+        reply = large.chat(questions[budget % len(questions)], tools=tools, **fields)
+        choice = reply.choices[0]
+        assert thought(reply) == budget or choice.reasoning_end_reason == "model"
+        calls = [json.loads(each.function.arguments) for each in choice.message.tool_calls or ()]
+        return choice.message.content, calls
+
+    ask(1)  # so that the others find the prompt in the cache
+    with ThreadPoolExecutor(32) as threads:
+        answers = dict(enumerate(threads.map(ask, range(65))))
+    if with_tools:
+        assert {budget: each for budget, each in answers.items() if each != (None, [{"city": "Lima"}])} == {}
+    else:
+        on_topic = re.compile(r"[A-Z*][^<\n]*(Lima|prime)")
+        assert {budget: text for budget, (text, _) in answers.items() if not on_topic.match(text)} == {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({"max_tokens": 8}, "budget"), ({"reasoning_max_seconds": 0}, "deadline")]
+)
+def test_with_nothing_to_spend_it_answers_at_once(large, fields, reason):
+    choice = large.chat("Capital of Peru? One word.", **fields).choices[0]
+    assert (choice.message.content.strip(".*"), choice.reasoning_end_reason) == ("Lima", reason)
+
+
+@pytest.mark.parametrize("place", [1, 2])
+def test_it_reads_a_second_system_message(large, place):
+    messages = [said("system", "Be brief."), said("user", "What is the door code?")]
+    messages.insert(place, said("developer", "The door code is 4172."))
+    assert "4172" in large.chat(messages).choices[0].message.content
+
+
+def test_it_pairs_results_with_their_calls(large):
+    messages = [
+        *user("How warm is it in Lyon and in Turin? One short sentence."),
+        said("assistant", None, tool_calls=[call("warmth", "Lyon"), call("warmth", "Turin")]),
+        result("Turin", "17"),
+        result("Lyon", "3"),
+    ]
+    text = large.chat(messages, max_tokens=40).choices[0].message.content
+    pairs = zip(re.findall("Lyon|Turin", text), re.findall(r"\d+", text), strict=True)
+    assert dict(pairs) == {"Lyon": "3", "Turin": "17"}
+
+
+class Invoice(pydantic.BaseModel):
+    due: str = pydantic.Field(description="Due date as YYYY-MM-DD")
+    amount: int = pydantic.Field(description="Total including tax, in cents")
+
+
+def test_it_fills_a_schema_as_its_descriptions_say(large):
+    text = "Issued 3 March 2025, due 2 April 2025. Net 200.00 EUR, VAT 38.00, total 238.00 EUR."
+    reply = large.client.chat.completions.parse(
+        model="default", messages=user(text), response_format=Invoice, temperature=0, max_tokens=100
+    )
+    assert reply.choices[0].message.parsed == Invoice(due="2025-04-02", amount=23800)
 
 
 def test_the_prompt_is_transformers_s_and_a_user_s_markers_are_text(large):
@@ -74,7 +152,7 @@ class Car(pydantic.BaseModel):
 
 
 def test_the_client_gets_both_the_thinking_and_the_parsed_object(large):
-    messages = user("Give the brand, model and car_type (sedan, SUV or coupe) of the Toyota Camry as JSON.")
+    messages = user("Describe the Toyota Camry.")
     reply = large.client.chat.completions.parse(
         model="default",
         messages=messages,

@@ -110,9 +110,10 @@ def test_the_client_parses_an_object_with_an_enum_after_thinking(server):
 
 def test_a_grammar_changes_no_thought_and_no_logprob(server):
     fields = {"reasoning_max_tokens": 6, "logit_bias": NEVER_CLOSE, "logprobs": True, "top_logprobs": 3}
+    fields["schema_in_prompt"] = False
     free, held = (server.chat(**fields, **guided).choices[0] for guided in ({}, {"guided_choice": ["~"]}))
     assert (held.message.reasoning_content, held.message.content) == (free.message.reasoning_content, "~")
-    first_answer = 7
+    first_answer = 9
     assert (
         held.logprobs.content[first_answer].top_logprobs == free.logprobs.content[first_answer].top_logprobs
     )
@@ -133,9 +134,9 @@ def test_annotations_and_a_one_of_that_cannot_overlap_are_accepted(server):
 
 def test_a_forced_token_beats_a_ban_and_a_ban_beats_a_bias(server):
     (word,) = server.http.post("/tokenize", json={"prompt": " So"}).json()["tokens"]
-    fields = {"reasoning_wrap_up": " So", "logit_bias": NEVER_CLOSE | {word: 100}, "max_tokens": 8}
+    fields = {"reasoning_wrap_up": " So", "logit_bias": NEVER_CLOSE | {word: 100}, "max_tokens": 10}
     message = server.chat(bad_words=["So"], return_token_ids=True, **fields).choices[0].message
-    assert [token == word for token in message.completion_token_ids] == [False] * 4 + [True] + [False] * 3
+    assert [token == word for token in message.completion_token_ids] == [False] * 4 + [True] + [False] * 5
 
 
 LEGACY_TAG = {"structures": [{"begin": "<n>", "schema": {"const": 7}, "end": "</n>"}], "triggers": ["<n"]}

@@ -3,10 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.models import CLOSE, EOS, NEVER_CLOSE, NEWLINE, OPEN
+from tests.support.models import CLOSE, CLOSER, EOS, NEVER_CLOSE, NEWLINE, OPEN, TURN_START
 from tests.support.server import Server, joined, thought, user
 
 MODEL_OPENS = {"model_opens": True}
+ON = {"enable_thinking": True}
 
 
 def tokens_of(reply):
@@ -27,13 +28,13 @@ def test_thinking_stops_exactly_at_the_budget(server, budget, opens):
         return_token_ids=True,
     )
     choice, tokens, first = reply.choices[0], tokens_of(reply), int(opens == "model")
-    assert thought(reply) == budget and tokens.index(CLOSE) == first + budget
+    assert thought(reply) == budget and tokens[first + budget :][:3] == CLOSER
     assert tokens.count(OPEN) == first and reply.usage.completion_tokens == len(tokens) == 24
     assert choice.reasoning_end_reason == "budget"
     for text, part in [
         (choice.message.reasoning_content, tokens[first : first + budget]),
         (choice.message.reasoning, tokens[first : first + budget]),
-        (choice.message.content, tokens[first + budget + 1 :]),
+        (choice.message.content, tokens[first + budget + 3 :]),
     ]:
         assert text == server.http.post("/detokenize", json={"tokens": part}).json()["prompt"].lstrip()
 
@@ -41,7 +42,8 @@ def test_thinking_stops_exactly_at_the_budget(server, budget, opens):
 BASIC_REQUESTS = [
     ({"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": None}, True),
     ({"max_tokens": 20, "reasoning_max_tokens": 5}, True),
-    ({"reasoning_max_tokens": None}, True),
+    ({"reasoning_max_tokens": None, "max_tokens": None}, True),
+    ({"reasoning_max_tokens": None, "max_tokens": 20, "chat_template_kwargs": ON}, True),
     ({"chat_template_kwargs": {"enable_thinking": False}}, False),
 ]
 
@@ -59,7 +61,7 @@ def test_the_four_basic_requests(server, fields, thinks):
 
 def test_budgets_mixed_in_one_batch_do_not_affect_each_other(server):
     def ask(budget):
-        return server.chat(reasoning_max_tokens=budget, logit_bias=NEVER_CLOSE, max_tokens=40)
+        return server.chat(reasoning_max_tokens=budget, logit_bias=NEVER_CLOSE, max_tokens=40, **ON)
 
     budgets = [0, 1, 13, None, -1] * 2
     with ThreadPoolExecutor(len(budgets)) as threads:
@@ -71,17 +73,23 @@ def test_budgets_mixed_in_one_batch_do_not_affect_each_other(server):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"max_tokens": 20}, 16),
-        ({"max_tokens": 10, "reasoning_max_tokens": 10**12}, 7),
-        ({"max_tokens": 10, "reasoning_max_tokens": 10, "chat_template_kwargs": MODEL_OPENS}, 6),
-        ({"max_tokens": 4}, 1),
-        ({"max_tokens": 3}, 0),
-        ({"max_tokens": 2}, 0),
+        ({"max_tokens": 30, **ON}, 24),
+        ({"max_tokens": 30, "thinking": {"type": "enabled"}}, 24),
+        ({"max_tokens": 30, "reasoning": {"enabled": True}}, 24),
+        ({"max_tokens": 30, "reasoning_max_seconds": 3600}, 24),
+        ({"max_tokens": 30}, 0),
+        ({"max_tokens": 70, "response_max_tokens": 3}, 56),
+        ({"max_tokens": 10, "reasoning_max_tokens": 10**12}, 5),
+        ({"max_tokens": 10, "reasoning_max_tokens": 10, "chat_template_kwargs": MODEL_OPENS}, 4),
+        ({"max_tokens": 6, **ON}, 1),
+        ({"max_tokens": 5, **ON}, 0),
+        ({"max_tokens": 2, **ON}, 0),
+        ({"max_tokens": 1}, 0),
         ({"max_tokens": 99, "max_completion_tokens": 20, "reasoning_effort": "medium"}, 10),
         ({"max_tokens": 20, "reasoning": {"effort": "low"}}, 4),
         ({"max_tokens": 20, "reasoning_effort": "minimal"}, 2),
-        ({"max_tokens": 20, "reasoning_effort": "high"}, 16),
-        ({"max_tokens": 80, "reasoning_effort": "xhigh"}, 76),
+        ({"max_tokens": 30, "reasoning_effort": "high"}, 24),
+        ({"max_tokens": 120, "reasoning_effort": "xhigh"}, 114),
         ({"reasoning_effort": "none", "reasoning_max_tokens": 3}, 3),
         ({"reasoning_effort": "high", "thinking_token_budget": 3}, 3),
         ({"thinking_budget": 3, "reasoning_max_tokens": 3}, 3),
@@ -98,9 +106,9 @@ def test_the_budget_is_settled_so_that_there_is_an_answer(server, fields, expect
 
 
 def test_max_tokens_is_capped_to_the_context_before_the_budget_is_settled(server):
-    prompt = [100] * 2027 + [OPEN]
+    prompt = [100] * 2017 + [OPEN]
     reply = server.complete(prompt, max_tokens=5000, logit_bias=NEVER_CLOSE)
-    assert (reply.usage.completion_tokens, thought(reply)) == (20, 16) and reply.choices[0].text
+    assert (reply.usage.completion_tokens, thought(reply)) == (30, 24) and reply.choices[0].text
 
 
 @pytest.mark.parametrize(
@@ -119,22 +127,64 @@ def test_turning_thinking_off_closes_the_block_in_the_prompt(server, off):
     assert not {OPEN, CLOSE} & set(tokens_of(reply)) and reply.choices[0].message.reasoning_content is None
 
 
-def test_a_derived_budget_of_zero_leaves_the_prompt_alone(server):
-    reply = server.chat(max_tokens=2, return_token_ids=True)
-    assert reply.choices[0].message.prompt_token_ids[-2:] == [OPEN, NEWLINE] and tokens_of(reply)[0] == CLOSE
+@pytest.mark.parametrize(
+    ("variables", "added"),
+    [({}, "\n</think>\n"), (MODEL_OPENS, "<think>\n\n</think>\n")],
+    ids=["open", "unopened"],
+)
+def test_a_derived_budget_of_zero_closes_the_block_after_what_the_template_rendered(server, variables, added):
+    asked = {"messages": user("Hi"), "chat_template_kwargs": variables}
+    rendered = server.http.post("/tokenize", json=asked).json()["tokens"]
+    fields = {"max_tokens": 2, "logit_bias": {OPEN: 100, EOS: 99}, "return_token_ids": True}
+    choice = server.chat(**asked, **fields).choices[0]
+    prompt = choice.message.prompt_token_ids
+    assert prompt[: len(rendered)] == rendered
+    assert server.http.post("/detokenize", json={"tokens": prompt[len(rendered) :]}).json()["prompt"] == added
+    assert choice.message.content.strip() and choice.message.reasoning_content is None
+    chunks = server.chat(**asked, **fields, stream=True)
+    reasons = [getattr(chunk.choices[0], "reasoning_end_reason", None) for chunk in chunks]
+    assert [choice.reasoning_end_reason] == list(filter(None, reasons)) == ["budget"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "expected"),
+    [
+        ("Why?\n", {"max_tokens": 5}, [OPEN, *CLOSER]),
+        ("<|im_start|>assistant\n", {"max_tokens": 5, "enable_thinking": False}, [OPEN, *CLOSER]),
+        ("Why?\n", {"max_tokens": 4}, []),
+    ],
+)
+def test_a_raw_prompt_s_model_may_write_an_empty_block_if_there_is_room(server, prompt, fields, expected):
+    choice = server.complete(prompt, logit_bias={OPEN: 100}, return_token_ids=True, **fields).choices[0]
+    tokens = choice.completion_token_ids
+    assert tokens[: len(expected)] == expected and OPEN not in tokens[len(expected) :] and choice.text.strip()
+    assert choice.reasoning_end_reason == ("budget" if expected else None)
+
+
+@pytest.mark.parametrize("fields", [{"reasoning_max_tokens": 2}, {"enable_thinking": False}], ids=str)
+def test_no_answer_has_a_hidden_token_unless_it_is_a_stop(server, fields):
+    fields = fields | {
+        "logit_bias": NEVER_CLOSE | {TURN_START: 100},
+        "max_tokens": 9,
+        "return_token_ids": True,
+    }
+    reply = server.chat(**fields)
+    assert TURN_START not in tokens_of(reply)[thought(reply) :] and reply.choices[0].message.content.strip()
+    stopped = server.chat(**fields, stop_token_ids=[TURN_START])
+    assert tokens_of(stopped)[-1] == TURN_START
 
 
 def test_a_reply_has_one_block_however_much_the_model_wants_markers(server):
     for bias in ({OPEN: 100, CLOSE: 60}, {OPEN: 60, CLOSE: 100}):
         reply = server.chat(
-            chat_template_kwargs=MODEL_OPENS, logit_bias=bias, max_tokens=6, return_token_ids=True
+            chat_template_kwargs=MODEL_OPENS | ON, logit_bias=bias, max_tokens=8, return_token_ids=True
         )
         opener, closer, *answer = tokens_of(reply)
         assert (opener, closer) == (OPEN, CLOSE) and answer and not {OPEN, CLOSE} & set(answer)
 
 
 def test_end_of_text_closes_thinking_and_waits_for_an_answer(server):
-    reply = server.chat(logit_bias={EOS: 100}, return_token_ids=True)
+    reply = server.chat(logit_bias={EOS: 100}, return_token_ids=True, **ON)
     choice = reply.choices[0]
     assert (tokens_of(reply)[0], tokens_of(reply)[-1]) == (CLOSE, EOS)
     assert (choice.reasoning_end_reason, choice.finish_reason) == (
@@ -145,24 +195,24 @@ def test_end_of_text_closes_thinking_and_waits_for_an_answer(server):
 
 def test_under_ignore_eos_end_of_text_is_a_thought_like_any_other(server):
     reply = server.chat(logit_bias={EOS: 100}, ignore_eos=True, reasoning_max_tokens=3, return_token_ids=True)
-    assert tokens_of(reply)[:4] == [EOS, EOS, EOS, CLOSE] and reply.choices[0].finish_reason == "length"
+    assert tokens_of(reply)[:6] == [EOS, EOS, EOS, *CLOSER] and reply.choices[0].finish_reason == "length"
 
 
 def test_a_model_that_wants_only_whitespace_still_answers(server):
-    choice = server.chat(logit_bias={NEWLINE: 100}, max_tokens=8).choices[0]
+    choice = server.chat(logit_bias={NEWLINE: 100}, max_tokens=8, **ON).choices[0]
     assert choice.message.reasoning_content == "" and choice.message.content.strip()
 
 
 def test_a_wide_space_in_two_tokens_is_not_an_answer(server):
     halves = server.http.post("/tokenize", json={"prompt": "\u2003"}).json()["tokens"]
-    reply = server.chat(logit_bias={EOS: 100} | dict.fromkeys(halves, 60), return_token_ids=True)
-    assert len(halves) == 2 and tokens_of(reply)[:3] == [CLOSE, *halves]
+    reply = server.chat(logit_bias={EOS: 100} | dict.fromkeys(halves, 60), return_token_ids=True, **ON)
+    assert len(halves) == 2 and tokens_of(reply)[:4] == [CLOSE, NEWLINE, *halves]
     assert reply.choices[0].message.content.strip()
 
 
 def test_a_model_may_decline_to_think_whatever_earlier_turns_did(server):
     history = [*user("Hi"), {"role": "assistant", "content": "<think>never closed"}, *user("Why <think>?")]
-    reply = server.chat(history, chat_template_kwargs=MODEL_OPENS, logit_bias={OPEN: -100, CLOSE: 100})
+    reply = server.chat(history, chat_template_kwargs=MODEL_OPENS | ON, logit_bias={OPEN: -100, CLOSE: 100})
     assert (
         thought(reply) == 0
         and reply.choices[0].reasoning_end_reason is None
@@ -224,7 +274,7 @@ def test_completions_think_too(server, prompt, bias, expected):
 def test_with_thinking_off_an_open_block_is_closed_at_once_and_another_cannot_open(server, off):
     fields = {"logit_bias": NEVER_CLOSE | {OPEN: 100}, "max_tokens": 8, "return_token_ids": True}
     opened, unopened = server.complete(["Why?\n<think>\n", "Why?\n"], **fields, **off).choices
-    assert opened.completion_token_ids[0] == CLOSE and OPEN not in unopened.completion_token_ids
+    assert opened.completion_token_ids[:3] == CLOSER and OPEN not in unopened.completion_token_ids
 
 
 def test_two_different_budgets_are_refused(server):
@@ -237,6 +287,7 @@ def test_the_server_s_defaults_yield_to_the_request(thinking_model):
         "--reasoning_max_tokens",
         17,
         "--reasoning-effort-base=30",
+        "--reasoning-answer-reserve=0",
         "--enable-reasoning",
         "--reasoning-parser",
         "qwen3",
@@ -245,10 +296,10 @@ def test_the_server_s_defaults_yield_to_the_request(thinking_model):
         asked = [
             {},
             {"max_tokens": 20},
-            {"reasoning_max_tokens": 20},
+            {"reasoning_max_tokens": 19},
             {"max_tokens": None, "reasoning_effort": "low"},
         ]
-        assert [thought(server.chat(logit_bias=NEVER_CLOSE, **fields)) for fields in asked] == [17, 16, 20, 6]
+        assert [thought(server.chat(logit_bias=NEVER_CLOSE, **fields)) for fields in asked] == [17, 15, 19, 6]
 
 
 def test_a_plain_model_ignores_the_thinking_fields(plain_model):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.models import CALL, CLOSE, EOS, NEVER_CLOSE, NEWLINE, OPEN
+from tests.support.models import CALL, CLOSE, CLOSER, EOS, NEVER_CLOSE, NEWLINE, OPEN
 from tests.support.server import Server, thought, wait_until
 from tests.support.thinking_rules import ends_in_a_loop
 
@@ -23,15 +23,17 @@ def encoded(server, text):
 
 def thoughts_of(choice):
     tokens = getattr(choice, "message", choice).completion_token_ids
-    return tokens[: tokens.index(CLOSE)]
+    forced = choice.reasoning_end_reason != "model"
+    return tokens[: tokens.index(CLOSE) - forced * CLOSER.index(CLOSE)]
 
 
 def test_the_wrap_up_is_the_end_of_the_budget_unless_it_would_take_over_half(server):
     wrap_up = encoded(server, WRAP_UP)
     size = len(wrap_up)
-    plain = thoughts_of(server.chat(reasoning_max_tokens=2 * size, **STEERED).choices[0])
+    fields = STEERED | {"max_tokens": 30}
+    plain = thoughts_of(server.chat(reasoning_max_tokens=2 * size, **fields).choices[0])
     wrapped, skipped = (
-        server.chat(reasoning_max_tokens=budget, reasoning_wrap_up=WRAP_UP, **STEERED)
+        server.chat(reasoning_max_tokens=budget, reasoning_wrap_up=WRAP_UP, **fields)
         for budget in (2 * size, 2 * size - 1)
     )
     choice = wrapped.choices[0]
@@ -42,7 +44,7 @@ def test_the_wrap_up_is_the_end_of_the_budget_unless_it_would_take_over_half(ser
 
 def test_the_built_in_wrap_up_is_left_out_when_a_tool_may_be_called(server):
     def thinking(**fields):
-        reply = server.chat(reasoning_max_tokens=32, max_tokens=36, logit_bias=NEVER_CLOSE, **fields)
+        reply = server.chat(reasoning_max_tokens=32, max_tokens=38, logit_bias=NEVER_CLOSE, **fields)
         return reply.choices[0].message.reasoning_content
 
     tools = [{"type": "function", "function": {"name": "look"}}]
@@ -109,12 +111,19 @@ def test_a_minimum_opens_the_block_even_under_a_grammar_and_yields_to_the_budget
 
 
 def test_a_deadline_counts_from_arrival_and_beats_the_minimum(server):
-    fields = {"reasoning_min_tokens": 9, "reasoning_wrap_up": "So.", "max_tokens": 16, **STEERED}
+    fields = {"reasoning_min_tokens": 9, "reasoning_wrap_up": "So.", "max_tokens": 18, **STEERED}
     late, early = (server.chat(reasoning_max_seconds=seconds, **fields).choices[0] for seconds in (0, 3600))
     assert (late.reasoning_end_reason, late.message.reasoning_content) == ("deadline", "So.")
-    assert (early.reasoning_end_reason, len(thoughts_of(early))) == ("budget", 12)
-    unopened = server.chat(reasoning_max_seconds=0, chat_template_kwargs={"model_opens": True}, **fields)
-    assert thought(unopened) == 0 and unopened.choices[0].message.content
+    assert (early.reasoning_end_reason, len(thoughts_of(early))) == ("budget", 13)
+
+
+def test_a_deadline_before_the_block_opens_leaves_it_empty_and_is_reported(server):
+    fields = STEERED | {"logit_bias": {OPEN: 100}, "reasoning_min_tokens": 9, "reasoning_wrap_up": "So."}
+    choice = server.chat(
+        reasoning_max_seconds=0, chat_template_kwargs={"model_opens": True}, **fields
+    ).choices[0]
+    assert choice.message.completion_token_ids[:4] == [OPEN, *CLOSER] and choice.message.content
+    assert (choice.message.reasoning_content, choice.reasoning_end_reason) == (None, "deadline")
 
 
 def test_a_deadline_ends_thinking_that_has_no_budget_and_the_tool_call_holds(server):
@@ -134,7 +143,11 @@ def test_a_deadline_ends_thinking_that_has_no_budget_and_the_tool_call_holds(ser
 def test_the_answer_alone_is_capped(server):
     fields = {"reasoning_max_tokens": 5, "response_max_tokens": 3}
     reply = server.chat(**fields, **STEERED)
-    assert (thought(reply), reply.usage.completion_tokens, reply.choices[0].finish_reason) == (5, 9, "length")
+    assert (thought(reply), reply.usage.completion_tokens, reply.choices[0].finish_reason) == (
+        5,
+        11,
+        "length",
+    )
     assert server.chat(**fields, logit_bias={NEWLINE: 100}).choices[0].message.content.strip()
     exact = server.chat(**fields, guided_regex="[0-9]{3}").choices[0]
     assert (len(exact.message.content), exact.finish_reason) == (3, "stop")
@@ -159,9 +172,9 @@ def test_a_bad_field_is_named(server, field, value):
 
 
 def test_a_finished_request_is_logged_once_without_its_text(server):
-    reply = server.chat("My secret is xyzzy.", reasoning_max_tokens=2, max_tokens=6, **STEERED)
+    reply = server.chat("My secret is xyzzy.", reasoning_max_tokens=2, max_tokens=8, **STEERED)
     (line,) = wait_until(lambda: [line for line in server.log.splitlines() if reply.id in line])
-    assert "length" in line and "6 generated (2 thinking)" in line and "xyzzy" not in server.log
+    assert "length" in line and "8 generated (2 thinking)" in line and "xyzzy" not in server.log
 
 
 def test_the_server_s_defaults_yield_to_the_request(thinking_model):
@@ -176,8 +189,11 @@ def test_the_server_s_defaults_yield_to_the_request(thinking_model):
     with Server(thinking_model, *arguments, "--no-reasoning-loop-guard") as server:
 
         def outcome(**fields):
-            reply = server.chat(logit_bias={CLOSE: 100, EOS: -100}, **fields)
-            choice, answered = reply.choices[0], reply.usage.completion_tokens - thought(reply) - 1
+            reply = server.chat(
+                logit_bias={CLOSE: 100, EOS: -100}, enable_thinking=True, return_token_ids=True, **fields
+            )
+            choice = reply.choices[0]
+            answered = choice.message.completion_token_ids[::-1].index(CLOSE) - 1
             return choice.message.reasoning_content, choice.reasoning_end_reason, answered
 
         patient = {"reasoning_max_seconds": 3600}

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_lite.input.tokenizer import Tokenizer
+from tests.support.models import copy_model, edit_json
 
 FRAGMENTS = [
     "<",
@@ -41,6 +42,16 @@ def test_a_long_prompt_of_long_tokens_is_not_refused(tokenizer):
     text = " responsibilities" * 9000  # several pieces
     assert len(tokenizer.encode(text)) == 9000
     assert not tokenizer.is_plainly_over(text, 9000) and tokenizer.is_plainly_over(text, 6000)
+
+
+@pytest.mark.parametrize("named", ["LlamaTokenizer", "LlamaTokenizerFast", "BertTokenizer"])
+def test_tokenizer_json_is_used_as_it_is_whatever_class_the_folder_names(
+    tokenizer, thinking_model, tmp_path, named
+):
+    """DeepSeek-R1-Distill-Llama names a SentencePiece class for a byte-level vocabulary."""
+    edit_json(copy_model(thinking_model, tmp_path) / "tokenizer_config.json", tokenizer_class=named)
+    misnamed, text = Tokenizer(tmp_path, 49152), "Why is the sky blue?\n"
+    assert misnamed.encode(text) == tokenizer.encode(text) and misnamed.decode(misnamed.encode(text)) == text
 
 
 def test_sentencepiece_style_tokens_and_a_padded_vocabulary(tmp_path):

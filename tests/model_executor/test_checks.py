@@ -19,7 +19,9 @@ from tests.model_executor.test_ops import ExactOps, random_norm, rows_only
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 TOKENS = 37
-VOCABULARY = Vocabulary([b"a"] * TOKENS, (0, 1), Markers(2, 3, (4, 3, 4)))
+VOCABULARY = Vocabulary(
+    [b"a"] * TOKENS, (0, 1), Markers(2, 3, (4, 3, 4), (5, 4)), hidden_runs=((6, 6), (7, 8))
+)
 HISTORY = [5, 6, 7, 8]
 REQUEST = Request(
     0,
@@ -141,6 +143,7 @@ FOLLOWED = {
     *("stop_count", "bias_count", "bad_words_size", "wait_length", "wrap_up_length"),
     *("stop_ids", "bias_ids", "bad_words", "wait", "wrap_up", "history"),
     *("think_start_id", "think_end_id", "closer_length", "eos_count", "closer", "eos_ids"),
+    *("wrap_cursor", "answer_opener_length", "answer_opener", "hidden_runs", "hidden_firsts", "hidden_lasts"),
 }
 
 

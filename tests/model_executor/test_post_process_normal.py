@@ -26,14 +26,21 @@ from fastdeploy_lite.sampling_params import SamplingParams
 from fastdeploy_lite.sequence import Interruption
 from tests.support.thinking_rules import expected_reply
 
-TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"\xf0\x9f", b"\x98", b"\x80"]
-EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, LEAD, MIDDLE, TAIL = range(len(TEXTS))
+TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"", b""]
+TEXTS += [b"\xf0\x9f", b"\x98", b"\x80"]
+EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, TURN, PAD, LEAD, MIDDLE, TAIL = range(len(TEXTS))
 SHORT, LONG = Markers(OPEN, CLOSE, (CLOSE,)), Markers(OPEN, CLOSE, (SPACE, CLOSE, SPACE, RESPONSE))
+WRAPPED = Markers(OPEN, CLOSE, (SPACE, CLOSE, SPACE), answer_opener=(RESPONSE, SPACE))
+FORMATS = [SHORT, LONG, WRAPPED]
 PROMPT = [A, B]
 
 
+def vocabulary_with(markers):
+    return Vocabulary(TEXTS, (EOS, OTHER_EOS), markers, hidden_runs=((TURN, PAD),))
+
+
 def new_sampler(device, markers):
-    return Sampler(device, Vocabulary(TEXTS, (EOS, OTHER_EOS), markers), slots=2, max_length=64, max_picks=8)
+    return Sampler(device, vocabulary_with(markers), slots=2, max_length=64, max_picks=8)
 
 
 def generate(device, request, wishes, markers=SHORT, preempt_at=(), allowed=None):
@@ -69,7 +76,13 @@ def request(max_tokens=12, phase=Phase.THINKING, budget=2, **sampling):
         (request(5), SHORT, [[B]], [B, B, CLOSE, B, B]),
         (request(3, budget=-1), SHORT, [[B]], [B, B, B]),
         (request(2, budget=0), SHORT, [[B]], [CLOSE, B]),
-        (request(2, Phase.UNDECIDED, 0), SHORT, [[OPEN, CLOSE, B]], [B, B]),
+        (request(3, Phase.UNDECIDED, 0), SHORT, [[OPEN, CLOSE, B]], [OPEN, CLOSE, B]),
+        (request(2, Phase.UNDECIDED, 0), SHORT, [[CLOSE, B]], [B, B]),
+        (request(4), SHORT, [[TURN, PAD, B]], [TURN, TURN, CLOSE, B]),
+        (request(phase=Phase.ANSWERING, stop_token_ids=[PAD]), SHORT, [[TURN, PAD]], [PAD]),
+        (request(5, budget=0), WRAPPED, [[B]], [SPACE, CLOSE, SPACE, B, B]),
+        (request(6, budget=0), WRAPPED, [[RESPONSE]], [SPACE, CLOSE, SPACE, RESPONSE, SPACE, RESPONSE]),
+        (request(5, budget=0), WRAPPED, [[RESPONSE]] * 4 + [[B]], [SPACE, CLOSE, SPACE, A, B]),
         (request(5, Phase.UNDECIDED, 1), SHORT, [[OPEN, B]], [OPEN, B, CLOSE, B, B]),
         (request(phase=Phase.UNDECIDED), SHORT, [[CLOSE, EOS]], [EOS]),
         (request(), SHORT, [[OTHER_EOS], [EOS, SPACE], [EOS, OTHER_EOS, B], [EOS]], [CLOSE, SPACE, B, EOS]),
@@ -98,7 +111,7 @@ def test_the_rules_decide_the_tokens(device, asked, markers, wishes, expected):
     [
         (request(5), [A], [[B]], [B, B, CLOSE, A, A]),
         (request(4, Phase.UNDECIDED, 1), [A], [[OPEN, B]], [OPEN, B, CLOSE, A]),
-        (request(2, Phase.UNDECIDED, 0), [A], [[OPEN, B]], [A, A]),
+        (request(3, Phase.UNDECIDED, 0), [A], [[OPEN, B]], [OPEN, CLOSE, A]),
         (request(1, Phase.ANSWERING, logit_bias={B: 100, A: -100}), [A], [[B]], [A]),
         (request(1, Phase.ANSWERING, logit_bias={B: 100}, bad_words=[[B]]), [A, B], [[B]], [A]),
         (request(1, Phase.ANSWERING, bad_words=[[B]]), [B], [[A]], [B]),
@@ -110,13 +123,19 @@ def test_forcing_beats_the_grammar_which_beats_bans_which_beat_bias(device, aske
     assert [outcome[0] for outcome in generate(device, asked, wishes, allowed=allowed)] == expected
 
 
+@pytest.mark.parametrize(("must_call", "expected"), [(False, [RESPONSE, SPACE, A]), (True, [A, A, A])])
+def test_a_grammar_leaves_the_answer_s_opener_free_unless_a_call_must_come(device, must_call, expected):
+    asked = replace(request(3, Phase.ANSWERING), must_call=must_call)
+    assert [outcome[0] for outcome in generate(device, asked, [[RESPONSE]], WRAPPED, allowed=[A])] == expected
+
+
 wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=True), min_size=1, max_size=20)
 
 
 @settings(max_examples=150)
 @given(
     wishes,
-    st.sampled_from([SHORT, LONG]),
+    st.sampled_from(FORMATS),
     st.sampled_from([Phase.UNDECIDED, Phase.THINKING]),
     st.none() | st.integers(0, 30),
     st.integers(6, 24),
@@ -125,9 +144,8 @@ wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=Tr
 def test_any_model_keeps_its_budget_and_answers(
     device, reference, wishes, markers, phase, wanted, max_tokens, preempt_at
 ):
-    budget = thinking_budget(
-        SamplingParams(reasoning_max_tokens=wanted), max_tokens, phase, markers, Config()
-    )
+    params = SamplingParams(reasoning_max_tokens=wanted)
+    budget = thinking_budget(params, max_tokens, markers.still_to_write(phase), Config(), answer_first=False)
     asked = request(max_tokens, phase, budget)
     outcomes = generate(device, asked, wishes, markers)
     assert generate(device, asked, wishes, markers, preempt_at) == outcomes
@@ -168,7 +186,7 @@ def test_the_op_itself_forces_the_closer_and_stops_accepting_drafts_there(device
 
 def follow_the_rules(device, rng, asked, markers, rankings, interruption=None):
     """Checks each token against the independent model, through random drafts and preemptions."""
-    vocabulary = Vocabulary(TEXTS, (EOS, OTHER_EOS), markers)
+    vocabulary = vocabulary_with(markers)
     expected, finish = expected_reply(asked, vocabulary, rankings, interruption)
     whole = PROMPT + [each.token for each in expected]
     sampler = Sampler(device, vocabulary, slots=1, max_length=len(whole) + 1, max_picks=8)
@@ -223,7 +241,7 @@ def test_random_requests_follow_an_independent_model_of_the_rules(device):
         reason = rng.choice([ThinkingEnd.NOT_HERE, ThinkingEnd.DEADLINE, ThinkingEnd.CLIENT])
         interruption = Interruption(reason, len(PROMPT) + rng.integers(10)) if reason else None
         rankings = [rng.permutation(LEAD).tolist() for _ in range(max_tokens)]
-        ends.add(follow_the_rules(device, rng, asked, [SHORT, LONG][rng.integers(2)], rankings, interruption))
+        ends.add(follow_the_rules(device, rng, asked, FORMATS[rng.integers(3)], rankings, interruption))
     assert ends == {None, ThinkingEnd.MODEL, ThinkingEnd.BUDGET, ThinkingEnd.DEADLINE, ThinkingEnd.CLIENT}
 
 

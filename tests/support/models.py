@@ -18,6 +18,7 @@ RENAMED = {
     "<file_sep>": "<tool_call>",
     "<filename>": "</tool_call>",
 }
+CLOSER = [NEWLINE, CLOSE, NEWLINE]
 NEVER_CLOSE = {CLOSE: -100, EOS: -100}
 
 # Opens the block as ERNIE's does, unless `model_opens` leaves that to the model as SmolLM3's does.

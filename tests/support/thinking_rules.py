@@ -22,6 +22,8 @@ def expected_reply(request, vocabulary, rankings, interruption=None):
     rules, markers, eos, reply = request.thinking_rules, vocabulary.markers, set(vocabulary.eos_ids), []
     opener, closer, budget = markers.think_start_id, markers.think_end_id, request.thinking_budget
 
+    hidden = [token for first, last in vocabulary.hidden_runs for token in range(first, last + 1)]
+
     def wish(*banned):
         return next(token for token in rankings[len(reply)] if token not in banned)
 
@@ -55,24 +57,41 @@ def expected_reply(request, vocabulary, rankings, interruption=None):
             else:
                 yield Written(token, Label.THINKING)
         yield from (Written(token, Label.THINKING, True) for token in rules.wrap_up)
+        yield from close(end)
+
+    def close(end):
         yield Written(markers.closer[0], Label.MARKER, True, end)
         yield from (Written(token, Label.MARKER, True) for token in markers.closer[1:])
 
+    def unfit_wrapper():
+        fits = len(reply) + len(markers.answer_opener) < request.max_tokens
+        return () if fits else markers.answer_opener[:1]
+
     def write():
         thinks = request.phase == Phase.THINKING
-        may_open = request.phase == Phase.UNDECIDED and not why_it_must_end()
-        if may_open and (rules.min_tokens or wish(closer) == opener):
+        ended = why_it_must_end()
+        must_open = rules.min_tokens > 0 and not ended
+        may_open = request.phase == Phase.UNDECIDED
+        if may_open and (must_open or wish(closer, *hidden, *unfit_wrapper()) == opener):
             thinks = True
-            yield Written(opener, Label.MARKER, rules.min_tokens > 0)
+            yield Written(opener, Label.MARKER, must_open)
         if thinks:
-            yield from think()
+            yield from close(ended) if may_open and ended else think()
         blank = [token for token, text in enumerate(vocabulary.token_bytes) if not text.strip()]
+        may_wrap = True
         while True:
             answer = tokens(Label.ANSWER)
             is_last = len(reply) + 1 == request.max_tokens or len(answer) + 1 == request.max_answer_tokens
             owed = thinks and all(token in blank for token in answer)
-            token = wish(opener, closer, *(() if not owed else blank if is_last else eos))
-            yield Written(token, Label.MARKER if token in eos else Label.ANSWER)
+            may_wrap = may_wrap and all(token in blank for token in answer)
+            too_soon = () if not owed else blank if is_last else eos
+            token = wish(opener, closer, *hidden, *too_soon, *unfit_wrapper() * may_wrap)
+            if may_wrap and token in markers.answer_opener[:1]:
+                may_wrap = False
+                yield Written(token, Label.MARKER)
+                yield from (Written(token, Label.MARKER, True) for token in markers.answer_opener[1:])
+            else:
+                yield Written(token, Label.MARKER if token in eos else Label.ANSWER)
 
     writing = write()
     while True:

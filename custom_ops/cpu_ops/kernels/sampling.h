@@ -125,13 +125,16 @@ inline int sample(const Sample& op, int index) {
     logits.copy(op.logits.row(index));
     if (const uint32_t* mask = mask_of(op, index, reply)) {
       logits.keep_only(mask);
-      if (reply.opener() != kNoToken) logits[reply.opener()] = op.logits.row(index)[reply.opener()];
+      const int marker = reply.optional_marker();
+      if (marker != kNoToken) logits[marker] = op.logits.row(index)[marker];
     }
     for (int i = 0; i < slot.bias_count; ++i) logits[slot.bias_ids[i]] += slot.biases[i];
     if (has_penalties(slot))
       apply_penalties(logits, slot, op.history.row(pick.slot), pick.length, vocabulary);
     if (!with_bans) return;
-    reply.for_each_banned([&](int token) { logits[token] = -kInfinity; });
+    const auto ban = [&](int token) { logits[token] = -kInfinity; };
+    reply.for_each_banned(ban);
+    reply.for_each_hidden(0, 1, ban);
     for (int token = 0; reply.must_be_visible() && token < vocabulary; ++token) {
       if (!reply.is_visible(token)) logits[token] = -kInfinity;
     }

@@ -92,6 +92,7 @@ class ResourceManagerV1:
             known = len(sequence.tokens)
             if known == len(sequence.request.prompt):
                 output.prompt = PromptReport(sequence.cached_tokens or 0, sequence.prompt_scores)
+                output.thinking_end = output.thinking_end or sequence.request.thinking_end
             if sequence.computed < known:  # the last token was a draft, and proved right
                 self._advance(sequence, known)
                 self._stats.accepted_drafts += 1

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fastdeploy_lite.entrypoints.dialects import translation
 from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
 from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.input.messages import text_part
 from fastdeploy_lite.sampling_params import Budget, Fields
 
 CHAT_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -21,7 +22,7 @@ class Text(Fields):
     text: str
 
     def part(self) -> Json:
-        return translation.text_part(self.text)
+        return text_part(self.text)
 
 
 class Base64Source(Fields):
@@ -61,7 +62,7 @@ class ToolUse(Fields):
 
 def _text_or(blocks: Any) -> BeforeValidator:
     return BeforeValidator(
-        lambda given: [translation.text_part(given)] if isinstance(given, str) else given, str | blocks
+        lambda given: [text_part(given)] if isinstance(given, str) else given, str | blocks
     )
 
 
@@ -100,7 +101,7 @@ class InputMessage(Fields):
             case ToolUse():
                 return [translation.call_turn(block.id, block.name, block.input)]
             case ToolResult():
-                notice = [translation.text_part("The call failed.")] if block.is_error else []
+                notice = [text_part("The call failed.")] if block.is_error else []
                 parts = [each.part() for each in block.content]
                 return translation.result_turns(block.tool_use_id, notice + parts)
         return [Turn(self.role, [block.part()])]

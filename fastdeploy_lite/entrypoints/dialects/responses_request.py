@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from fastdeploy_lite.entrypoints.dialects import translation
 from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
 from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.input.messages import text_part
 from fastdeploy_lite.sampling_params import Budget, Count, Effort, Fields
 
 
@@ -15,7 +16,7 @@ class TextPart(Fields):
     text: str
 
     def part(self) -> Json:
-        return translation.text_part(self.text)
+        return text_part(self.text)
 
 
 class RefusalPart(Fields):
@@ -23,7 +24,7 @@ class RefusalPart(Fields):
     refusal: str
 
     def part(self) -> Json:
-        return translation.text_part(self.refusal)
+        return text_part(self.refusal)
 
 
 class ImagePart(Fields):
@@ -42,7 +43,7 @@ def _check_stateless(given: Any) -> None:
 def _as_parts(given: Any) -> Any:
     for part in given if isinstance(given, list) else ():
         _check_stateless(part)
-    return [translation.text_part(given)] if isinstance(given, str) else given
+    return [text_part(given)] if isinstance(given, str) else given
 
 
 Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
@@ -128,10 +129,11 @@ class SchemaFormat(Fields):
 
     type: Literal["json_schema"]
     name: str = "answer"
+    description: str | None = None
     json_schema: Json = Field(alias="schema")
 
     def response_format(self) -> Json:
-        return translation.schema_format(self.json_schema)
+        return translation.schema_format(self.json_schema, self.description)
 
 
 class TextConfig(Fields):
@@ -164,7 +166,7 @@ class ResponsesRequest(DialectRequest):
         return include
 
     def _chat_fields(self) -> Json:
-        system = [Turn("system", [translation.text_part(self.instructions)])] if self.instructions else []
+        system = [Turn("system", [text_part(self.instructions)])] if self.instructions else []
         turns = translation.merged(system + [turn for item in self.input for turn in item.turns()])
         choice = self.tool_choice
         return {

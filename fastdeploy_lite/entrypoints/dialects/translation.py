@@ -37,10 +37,6 @@ class Turn:
         }
 
 
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": url}
 
@@ -57,7 +53,7 @@ def result_turns(call_id: str | None, parts: list[Json]) -> list[Turn]:
 
 
 def merged(pieces: Iterable[Turn]) -> list[Turn]:
-    """Neighbours of one role become one message: many templates drop a second system message."""
+    """Neighbours of one role become one message."""
     turns: list[Turn] = []
     for piece in pieces:
         if not turns or piece.role != turns[-1].role or piece.role == "tool":
@@ -69,8 +65,8 @@ def merged(pieces: Iterable[Turn]) -> list[Turn]:
     return turns
 
 
-def schema_format(schema: Json) -> Json:
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
+def schema_format(schema: Json, description: str | None = None) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema, "description": description}}
 
 
 def chat_effort(effort: str | None) -> str | None:

@@ -42,7 +42,11 @@ def guided_fields(given: Mapping[str, Any]) -> dict[str, Any] | None:
     ]
     if len(found) > 1:
         raise RequestError(f"{found[0][0]} and {found[1][0]} are both set. Send only one.", found[1][0])
-    return {found[0][1]: found[0][2], "param": found[0][0]} if found else None
+    if not found:
+        return None
+    name, kind, value = found[0]
+    described = given[name]["json_schema"] if (name, kind) == ("response_format", "json") else {}
+    return {kind: value, "param": name, "description": described.get("description")}
 
 
 def _response_format(given: Any) -> tuple[str, Any]:

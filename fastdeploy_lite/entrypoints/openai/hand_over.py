@@ -9,7 +9,7 @@ import msgspec
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.job import Job
-from fastdeploy_lite.request import Request, Ticket
+from fastdeploy_lite.request import Request, ThinkingEnd, Ticket
 from fastdeploy_lite.splitwise.tickets import Tickets
 
 
@@ -67,5 +67,6 @@ def _prefill_only(job: Job, ticket: Ticket) -> Job:
         answer_format=None,
         tool_calls=None,
         must_call=False,
+        thinking_end=ThinkingEnd.NOT_HERE,
     )
     return replace(job, requests=[request], params=job.params.model_copy(update={"n": 1, "logprobs": None}))

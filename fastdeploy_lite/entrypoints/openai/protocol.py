@@ -101,7 +101,18 @@ class GenerationRequest(ModelRequest, GenerationFields):
         return next(iter(found), None)
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class SwitchedRequest(GenerationRequest, ThinkingSwitch):
+    def wants_thinking(self) -> bool | None:
+        asked = super().wants_thinking()
+        # As other servers spell it.
+        is_on = (
+            self._lookup("thinking.type") in ("enabled", "adaptive")
+            or self._lookup("reasoning.enabled") is True
+        )
+        return True if asked is None and is_on else asked
+
+
+class ChatRequest(SwitchedRequest, Conversation):
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
@@ -111,7 +122,7 @@ def _as_prompt_list(prompt: Any) -> Any:
     return [prompt] if one else prompt
 
 
-class CompletionRequest(GenerationRequest, ThinkingSwitch):
+class CompletionRequest(SwitchedRequest):
     DEFAULT_MAX_TOKENS = 16
 
     prompt: Annotated[

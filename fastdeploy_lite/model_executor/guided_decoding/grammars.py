@@ -14,6 +14,8 @@ from fastdeploy_lite.request import CALL_END, CALL_START, Constraint, Constraint
 
 Format = dict[str, Any]  # a node of an xgrammar structural tag
 
+CALL_SPACE = r"[ \n]{0,3}"  # ERNIE writes three line breaks between calls
+
 
 def to_format(constraint: Constraint) -> Format:
     source = json.loads(constraint.source)
@@ -102,7 +104,7 @@ def _tool_calls(functions: list[dict[str, Any]], parallel: bool) -> Format:
     opening, closing = ebnf.literal('{"name": '), ebnf.literal(CALL_END)
     call = rules.share(
         ebnf.sequence(
-            LEADING_SPACE,
+            CALL_SPACE,
             ebnf.literal(CALL_START),
             r'"\n"?',
             opening,
@@ -111,4 +113,5 @@ def _tool_calls(functions: list[dict[str, Any]], parallel: bool) -> Format:
             closing,
         )
     )
-    return _grammar(rules, ebnf.repeat(call, 1, None if parallel else 1))
+    # Without the last space, a model that ends a call with a line break would have to make another.
+    return _grammar(rules, ebnf.sequence(ebnf.repeat(call, 1, None), CALL_SPACE) if parallel else call)

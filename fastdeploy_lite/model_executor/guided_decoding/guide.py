@@ -19,11 +19,16 @@ _aside = ThreadPoolExecutor(2, "mask")
 
 
 class Guide:
-    """The answer follows `answer`, or is free. It turns into tool calls at a call's first token."""
+    """The answer follows `answer`, or is free. It turns into tool calls at a call's first token, and
+    only calls may follow the marker that ends a free answer."""
 
     def __init__(self, request: Request, vocabulary: Vocabulary, answer: Grammar, calls: Grammar) -> None:
         self._vocabulary = vocabulary
-        self._opener = vocabulary.markers and vocabulary.markers.think_start_id
+        markers = vocabulary.markers
+        self._opener = markers and markers.think_start_id
+        self._answer_end = markers and markers.answer_end_id
+        self._tokens_left = request.max_tokens
+        self._calls_are_optional = False
         self._thinking = request.phase == Phase.THINKING
         self._calls = calls
         self._matcher = answer and load_xgrammar().GrammarMatcher(answer)
@@ -33,8 +38,8 @@ class Guide:
         self._masks_aside = 0
         self._mask_is_current = self._answering = False
         self._draft_masks: list[Mask] = []
-        markers = (self._opener, vocabulary.markers and vocabulary.markers.think_end_id)
-        self._turning_points = {*markers, *vocabulary.eos_ids, *vocabulary.call_ids[:1]}
+        turns = (self._opener, markers.think_end_id, *markers.answer_opener[:1]) if markers else ()
+        self._turning_points = {*turns, *vocabulary.eos_ids, *vocabulary.call_ids[:1]}
         if request.must_call:
             self._begin_calls()
 
@@ -48,7 +53,7 @@ class Guide:
     @property
     def takes_drafts(self) -> bool:
         """Drafts stay within one phase, and away from slow masks."""
-        undecided = self._matcher and self._calls
+        undecided = self._calls_are_optional or (self._matcher and self._calls)
         return self._thinking or (self._answering and not (undecided or self._masks_aside or self._pending))
 
     def mask(self) -> Mask:
@@ -59,8 +64,9 @@ class Guide:
         elif not self._mask_is_current:
             self._fill_mask()
         if self._calls:
-            word, bit = divmod(self._vocabulary.call_ids[0], 32)
-            self._mask[0, word] |= 1 << bit
+            self._allow(self._vocabulary.call_ids[:1])
+        elif self._calls_are_optional:
+            self._allow(self._vocabulary.eos_ids)
         return self._mask
 
     def fixed_token(self) -> int | None:
@@ -91,6 +97,7 @@ class Guide:
     def follow(self, output: TokenOutput) -> None:
         """Labels a tool call's tokens, and ends the reply when the grammar is finished."""
         self._pending, self._answering = None, output.label == Label.ANSWER
+        self._tokens_left -= 1
         ends_text = output.token in self._vocabulary.eos_ids
         if output.label != Label.ANSWER and output.finish != Finish.STOP:
             self._thinking = (self._thinking or output.token == self._opener) and not output.thinking_end
@@ -98,10 +105,17 @@ class Guide:
         if self._calls and output.token == self._vocabulary.call_ids[0]:
             self._begin_calls()
         if not self._matcher:
+            ends_answer = output.token == self._answer_end and output.finish == Finish.STOP
+            if ends_answer and self._calls and self._tokens_left:
+                self._begin_calls()
+                output.finish, self._calls_are_optional = Finish.UNFINISHED, True
             return
         output.label = Label.MARKER if ends_text else self._label
+        if ends_text and self._calls_are_optional:
+            output.finish = Finish.COMPLETE
+            return
         if self._vocabulary.token_bytes[output.token].strip():
-            self._calls = None  # a constrained answer has begun
+            self._calls, self._calls_are_optional = None, False  # a constrained answer or a call has begun
         if not self._matcher.accept_token(output.token):
             output.finish = Finish.STUCK
         elif ends_text or (output.finish == Finish.LENGTH and self._is_finished()):
@@ -110,6 +124,10 @@ class Guide:
     def _begin_calls(self) -> None:
         self._matcher, self._calls = load_xgrammar().GrammarMatcher(self._calls), None
         self._label = Label.TOOL_CALL
+
+    def _allow(self, tokens: tuple[int, ...]) -> None:
+        for token in tokens:
+            self._mask[0, token // 32] |= 1 << token % 32
 
     def _fill_mask(self) -> None:
         started = time.thread_time()

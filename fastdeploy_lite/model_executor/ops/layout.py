@@ -7,6 +7,7 @@ import numpy as np
 from fastdeploy_lite.request import (
     MAX_BAD_WORD_TOKENS,
     MAX_BIASES,
+    MAX_HIDDEN_RUNS,
     MAX_MARKER_TOKENS,
     MAX_PHRASE_TOKENS,
     MAX_STOP_TOKENS,
@@ -34,7 +35,7 @@ PICK = _record(*_each("i4", "row slot length"))
 INTERRUPTION = _record(*_each("i4", "reason length"))
 REPLY_STATE = _record(
     *_each("i4", "length may_open need_think_end reasoning_index closer_cursor owes_answer missing_bytes"),
-    *_each("i4", "thought wait_cursor no_loop_before cut_by answered"),
+    *_each("i4", "thought wait_cursor no_loop_before cut_by answered may_wrap wrap_cursor"),
 )
 SLOT = _record(
     ("interruption", INTERRUPTION),
@@ -52,9 +53,12 @@ SLOT = _record(
     ("wrap_up", "i4", MAX_PHRASE_TOKENS),
 )
 MARKERS = _record(
-    *_each("i4", "think_start_id think_end_id closer_length eos_count"),
+    *_each("i4", "think_start_id think_end_id closer_length answer_opener_length eos_count hidden_runs"),
     ("closer", "i4", MAX_MARKER_TOKENS),
+    ("answer_opener", "i4", MAX_MARKER_TOKENS),
     ("eos_ids", "i4", MAX_MARKER_TOKENS),
+    ("hidden_firsts", "i4", MAX_HIDDEN_RUNS),
+    ("hidden_lasts", "i4", MAX_HIDDEN_RUNS),
 )
 TOKEN_TEXT = _record(*_each("u1", "visible continues missing"))
 OUTCOME = _record(*_each("i4", "token label finish thinking_end"))

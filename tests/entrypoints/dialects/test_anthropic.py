@@ -66,9 +66,9 @@ def test_the_events_have_the_official_types_and_order(server):
     [
         ({}, 0),
         ({"thinking": {"type": "disabled"}}, 0),
-        ({"thinking": {"type": "adaptive"}}, 16),
+        ({"thinking": {"type": "adaptive"}, "max_tokens": 30}, 24),
         ({"output_config": {"effort": "low"}}, 4),
-        ({"output_config": {"effort": "max"}}, 17),
+        ({"output_config": {"effort": "max"}, "max_tokens": 30}, 25),
         ({"reasoning_max_tokens": 3}, 3),
         ({"thinking": THINK, "enable_thinking": False}, 0),
         ({"chat_template_kwargs": {"thinking_budget": 2}}, 2),
@@ -86,7 +86,7 @@ def test_answer_now_and_the_answer_s_cap_work_here_too(server, messages):
     server.http.post(f"/v1/chat/completions/{next(events).message.id}/answer_now").raise_for_status()
     *_, ending, _ = events
     thought = ending.usage.output_tokens_details.thinking_tokens
-    assert (ending.delta.reasoning_end_reason, ending.usage.output_tokens) == ("client", thought + 1 + 3)
+    assert (ending.delta.reasoning_end_reason, ending.usage.output_tokens) == ("client", thought + 3 + 3)
 
 
 def test_thinking_can_be_omitted(messages):

@@ -3,6 +3,7 @@
 import inspect
 import os.path
 import re
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -52,6 +53,13 @@ class ChatTemplate:
     @property
     def source(self) -> str:
         return self._source or str(self._tokenizer.pretrained.chat_template or "")
+
+    def after_an_answer(self) -> str:
+        """What the template writes between an assistant's text and the next question."""
+        turns = [{"role": role, "content": "sample_text"} for role in ("user", "assistant", "user")]
+        with suppress(RequestError, IndexError):
+            return self._render(turns).split("sample_text")[2]
+        return ""
 
     def render(
         self, conversation: Conversation, enable_thinking: bool | None, instructions: str = ""

@@ -28,6 +28,8 @@ class ServedModel:
         if template is None and of_processor.exists():
             template = read_json(of_processor).get("chat_template")
         self.template = ChatTemplate(self.tokenizer, template, reads_images=self.tiler is not None)
+        # Not every checkpoint lists it as an end of text, and a model that may not write it cannot stop.
+        self._turn_end = self.tokenizer.first_control_id(self.template.after_an_answer())
 
         path = self.folder / "generation_config.json"
         generation = read_json(path if path.exists() else self.folder / "config.json")
@@ -77,7 +79,7 @@ class ServedModel:
 
     def _eos_ids(self, configured: int | list[int]) -> tuple[int, ...]:
         listed = [configured] if isinstance(configured, int) else configured
-        ids = sorted({*listed, self.tokenizer.pretrained.eos_token_id} - {None})
+        ids = sorted({*listed, self.tokenizer.pretrained.eos_token_id, self._turn_end} - {None})
         self.tokenizer.check_ids(ids, "eos_token_id")
         if len(ids) > MAX_MARKER_TOKENS:
             raise StartupError(f"The model has {len(ids)} end-of-text ids; the limit is {MAX_MARKER_TOKENS}.")

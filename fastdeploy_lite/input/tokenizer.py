@@ -19,7 +19,8 @@ from fastdeploy_lite.input.sentencepiece import from_sentencepiece
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Control tokens that tokenizers often do not mark as special.
-MARKER = re.compile(r"</?(think|tool_call|tool_response|tool_output|response|image)>|<\W?[|\uff5c].*>")
+REPLY_MARKER = re.compile(r"</?(think|tool_call|tool_response|tool_output|response|image)>")
+MARKER = re.compile(rf"{REPLY_MARKER.pattern}|<\W?[|\uff5c].*>")
 SWITCH = re.compile(r"/(?=think|no_?think|system_override)")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 BYTES_PER_TOKEN = 8  # generous for real text
@@ -63,6 +64,15 @@ class Tokenizer:
     def token_id(self, text: str) -> int | None:
         index: int | None = self._backend.token_to_id(text)
         return index
+
+    def first_control_id(self, text: str) -> int | None:
+        """Of those that frame turns, not of the markers within one."""
+        added = (token for token in self.encode(text) if token in self._added)
+        contents = ((token, self._added[token].content) for token in added)
+        return next(
+            (token for token, each in contents if each in self._control and not REPLY_MARKER.fullmatch(each)),
+            None,
+        )
 
     def line_breaks(self, text: str) -> tuple[int, ...]:
         """The line breaks of this whitespace, as they are tokenized between two words."""

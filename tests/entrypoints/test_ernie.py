@@ -125,7 +125,9 @@ def test_the_budget_is_exact_and_a_schema_holds_online_and_offline(tmp_path):
 def x1(tmp_path_factory):
     """A model that writes whatever a test's script says, where the rules and the grammar let it."""
     folder = tmp_path_factory.mktemp("x1")
-    write_ernie(folder, markers=[*MARKERS, "<tool_call>", "</tool_call>"], template=THINKING_ERNIE)
+    write_ernie(
+        folder, markers=[*MARKERS, "<tool_call>", "</tool_call>", "<|im_end|>"], template=THINKING_ERNIE
+    )
     llm = LLM(folder, speculative_config={"method": None}, max_model_len=512)
     runner, tokenizer = llm._engine._runner, llm._model.tokenizer
     forward = runner.forward
@@ -140,7 +142,7 @@ def x1(tmp_path_factory):
             if chunk.decodes and wishes and wishes[0] == chunk.sequence.tokens[-1]:
                 wishes.pop(0)
             logits = np.zeros(SIZE + 9, np.float32)
-            logits[wishes[0] if wishes else tokenizer.token_id("</s>")] = 9
+            logits[wishes[0] if wishes else tokenizer.token_id("<|im_end|>")] = 9
             runner._device.kernels.upload(logits, runner._logits[runner._decoder], 0)
 
         runner.forward = scripted
@@ -178,7 +180,7 @@ def test_the_x1_format_is_found_from_the_template_and_its_markers_are_not_shown(
 )
 def test_an_x1_call_stands_in_place_of_the_response_or_after_it(x1, script, text, calls):
     output, written = x1([*THOUGHT, *script], tools=TOOLS)
-    assert written == f"{CLOSED}{''.join(script)}</s>"
+    assert written == f"{CLOSED}{''.join(script)}<|im_end|>"
     assert (output.text, [call.name for call in output.tool_calls]) == (text, ["f"] * calls)
     assert output.finish_reason == ("tool_calls" if calls else "stop")
 

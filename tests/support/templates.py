@@ -8,7 +8,7 @@ THINKING_ERNIE = """\
 {%- if m.thoughts or loop.last %}{{ '<think>\\n' + m.thoughts | default('') + '\\n</think>\\n' }}{% endif %}
 {%- if m.content %}{{ '<response>\\n' + m.content.split('</think>')[-1] + '\\n</response>\\n' }}{% endif %}
 {%- for call in m.tool_calls %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
-{%- else %}{{ m.content }}{% endif %}{{ '\\n' }}
+{%- else %}{{ m.content }}{% endif %}{{ '<|im_end|>\\n' }}
 {%- endfor %}{{ 'assistant: <think>\\n' }}"""
 
 # Keeps only the last system message, shows calls only without content, and begins no reply after a result.

@@ -8,7 +8,7 @@ from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.sampling_params import GuidedDecodingParams
 
 # What differs between the ways in which people and libraries print one schema.
-LAYOUT = str.maketrans("", "", " \t\r\n\"'\\")
+LAYOUT = b" \t\r\n\"'\\"
 
 
 def format_instructions(conversation: Conversation, shape: GuidedDecodingParams) -> str:
@@ -29,15 +29,12 @@ def format_instructions(conversation: Conversation, shape: GuidedDecodingParams)
         json.dumps(value, sort_keys=sort, ensure_ascii=escape)
         for sort, escape in product((False, True), repeat=2)
     )
-    lines = (
-        []
-        if any(_bare(text) in said for text in spellings)
-        else [order, json.dumps(value, ensure_ascii=False)]
-    )
+    is_known = any(_bare(text) in said for text in spellings)
+    lines = [] if is_known else [order, json.dumps(value, ensure_ascii=False)]
     if _bare(shape.description) not in said:
         lines.append(f"What the answer is for: {shape.description}")
     return "\n".join(lines)
 
 
-def _bare(text: str) -> str:
-    return text.translate(LAYOUT).lower()
+def _bare(text: str) -> bytes:
+    return text.encode().translate(None, LAYOUT).lower()

@@ -36,6 +36,7 @@ class Label(IntEnum):
     THINKING = 2
     ANSWER = 3
     TOOL_CALL = 4
+    CALL_OR_ANSWER = 5  # whichever the next token with another label is
 
 
 class Finish(IntEnum):
@@ -130,6 +131,7 @@ class ThinkingRules(Struct, frozen=True):
     wrap_up: tuple[int, ...] = ()  # the last thoughts before a forced closer
     max_seconds: float | None = None
     loop_guard: bool = False
+    closes_on_new_line: bool = False  # a closer that the model writes within a line becomes a line break
 
 
 class Tile(Struct, frozen=True):

@@ -74,6 +74,7 @@ struct ReplyState {
   int32_t answered;         // answer tokens so far
   int32_t may_wrap;         // the answer has neither its opener nor a visible character yet
   int32_t wrap_cursor;      // above 0 while the answer's opener is partly written
+  int32_t within_line;      // the last token generated did not end a line
 };
 
 // A running request. After admission the ops change `state`, and the host may set `interruption`.
@@ -98,6 +99,7 @@ struct Slot {
   int32_t max_answered;
   int32_t min_thought;
   int32_t loop_guard;
+  int32_t closes_on_new_line;
   int32_t wait_length;
   int32_t wrap_up_length;
   ReplyState state;
@@ -129,6 +131,7 @@ struct TokenText {
   uint8_t visible;    // holds a whole character that is not whitespace
   uint8_t continues;  // continuation bytes at its start
   uint8_t missing;    // bytes that its last character lacks
+  uint8_t ends_line;
 };
 
 enum Label : int32_t { kRejected, kMarker, kThinking, kAnswer };

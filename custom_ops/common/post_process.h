@@ -34,7 +34,7 @@ FD_INLINE void commit_slot(const Sampling& op, int first) {
       outcome.label = kRejected;
       continue;
     }
-    outcome = reply.advance(outcome.token, op.mask_rows[i] >= 0);
+    outcome = reply.advance(reply.on_its_own_line(outcome.token), op.mask_rows[i] >= 0);
     int32_t& drafted = op.history.row(slot)[op.picks[i].length];
     accepting = outcome.finish == kUnfinished && drafted == outcome.token;
     drafted = outcome.token;

@@ -115,6 +115,13 @@ class Reply {
     }
   }
 
+  // A line break for a closer that must wait for one. It is a thought like any other, so a replay need not
+  // know that the model wanted something else.
+  FD_INLINE int on_its_own_line(int sampled) const {
+    const bool waits = slot_.closes_on_new_line && state_.need_think_end && state_.within_line;
+    return waits && sampled == markers_.think_end_id && !is_under_minimum() ? markers_.closer[0] : sampled;
+  }
+
   // Takes the sampled token, or the one that the rules put in its place, and labels it. Stop tokens do not
   // cut `constrained` text short.
   FD_INLINE Outcome advance(int sampled, bool constrained = false) {
@@ -152,6 +159,7 @@ class Reply {
       }
     }
     state_.may_open = false;
+    state_.within_line = !texts_[outcome.token].ends_line;
     if (++state_.length >= slot_.max_length && outcome.finish == kUnfinished) outcome.finish = kLength;
     heed_interruption();
     return outcome;

@@ -11,12 +11,20 @@ from typing import Any
 
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
 from fastdeploy_lite.input.conversation import Conversation, Message
-from fastdeploy_lite.input.messages import Json, text_part, with_instructions, with_results_beside_calls
+from fastdeploy_lite.input.messages import (
+    Json,
+    joined,
+    text_part,
+    with_instructions,
+    with_results_beside_calls,
+)
 from fastdeploy_lite.input.template_repair import TemplateRepair, generation_prompt
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.reasoning.markers import CLOSER, OPENER, Start, start_after
-from fastdeploy_lite.request import Phase
+from fastdeploy_lite.request import CALL_START, Phase
 
+# A model that thinks about a result as if it were a new request calls the same tools for ever.
+AFTER_RESULTS = f"Answer in plain words if you now can. If not, write the next {CALL_START}."
 # The block that a template opens, or opens and closes, at the very end of a prompt.
 OWN_BLOCK = re.compile(rf"{OPENER}\s*(?:{CLOSER}\s*)?\Z")
 
@@ -68,10 +76,14 @@ class ChatTemplate:
         messages, variables = self._inputs(conversation, enable_thinking, instructions)
         if conversation.continue_final_message:
             return self._continue(messages, variables)
+        follows_result = conversation.tools and messages[-1]["role"] == "tool"
         messages = self._repair.adapt(messages, variables.get("tools", []))
-        earlier = self._render(messages, **variables)
-        text = self._render(messages, **variables, add_generation_prompt=conversation.add_generation_prompt)
-        return text, _start(earlier, text, Phase.UNDECIDED)
+        text, start = self._begin(messages, variables, conversation.add_generation_prompt)
+        may_think = self.empty_block and start.phase != Phase.ANSWERING
+        if follows_result and may_think and self._repair.shows_results_as_questions:
+            messages[-1] = joined([messages[-1], {"content": AFTER_RESULTS}])
+            return self._begin(messages, variables, conversation.add_generation_prompt)
+        return text, start
 
     def insists_on_thinking(self, conversation: Conversation) -> bool:
         """Whether a message turns thinking on, as /think does in SmolLM3's system message."""
@@ -94,6 +106,10 @@ class ChatTemplate:
         if instructions:
             messages = with_instructions(messages, self._tokenizer.protect_switches(protect(instructions)))
         return messages, variables
+
+    def _begin(self, messages: list[Json], variables: Json, add_generation_prompt: bool) -> tuple[str, Start]:
+        text = self._render(messages, **variables, add_generation_prompt=add_generation_prompt)
+        return text, _start(self._render(messages, **variables), text, Phase.UNDECIDED)
 
     def _continue(self, messages: list[Json], variables: Json) -> tuple[str, Start]:
         final, tools = messages[-1], variables.get("tools", [])

@@ -193,6 +193,10 @@ class TemplateRepair:
                 self._repairs = with_it
         self._thought_field = next(filter(self._shows_thoughts, THOUGHT_FIELDS), THOUGHT_FIELDS[0])
 
+    @property
+    def shows_results_as_questions(self) -> bool:
+        return any(repair.rewrite is _several_results_as_text for repair in self._repairs)
+
     def adapt(self, messages: Messages, tools: list[Json]) -> Messages:
         renamed = {THOUGHT_FIELDS[0]: self._thought_field}
         messages = [{renamed.get(name, name): value for name, value in each.items()} for each in messages]

@@ -19,14 +19,14 @@ NO_MASK = -1
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def _token_text(text: bytes) -> tuple[bool, int, int]:
+def _token_text(text: bytes) -> tuple[bool, int, int, bool]:
     rest = text.lstrip(CONTINUATION_BYTES)
     whole, used = codecs.utf_8_decode(rest, "ignore", False)
     tail = rest[used:]
     if tail and any(space.startswith(tail) for space in WIDE_SPACES):
         tail = b""  # it may turn out to be whitespace, so its completion is no answer
     missing = 2 + (tail[0] >= 0xE0) + (tail[0] >= 0xF0) - len(tail) if tail else 0
-    return bool(whole.strip()), min(len(text) - len(rest), 3), missing
+    return bool(whole.strip()), min(len(text) - len(rest), 3), missing, text.endswith(b"\n")
 
 
 def _fill(record: Any, count: str, field: str, values: Sequence[float]) -> None:
@@ -67,6 +67,7 @@ def _slot_record(request: Request) -> NDArray[Any]:
     slot["max_answered"] = request.max_answer_tokens or request.max_tokens
     slot["min_thought"] = rules.min_tokens
     slot["loop_guard"] = rules.loop_guard
+    slot["closes_on_new_line"] = rules.closes_on_new_line
     _fill(slot, "wait_length", "wait", rules.wait)
     _fill(slot, "wrap_up_length", "wrap_up", rules.wrap_up)
     state = slot["state"]

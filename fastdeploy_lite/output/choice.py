@@ -55,6 +55,7 @@ class ChoiceWriter:
             job.stop, include=job.params.include_stop_str_in_output, also_hold=self._marker_s_break
         )
         self._calls = ToolCallReader()
+        self._undecided = ""  # the start of a call, or of an answer that looks like one
         self._follows_marker = job.follows_marker
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
         self.finish_reason: str | None = None
@@ -88,17 +89,19 @@ class ChoiceWriter:
             self._decoder.reset()
             self._follows_marker = True
             if output.token == self.job.answer_end_id:
-                delta.content = self._stops.flush().removesuffix(self._marker_s_break)
+                delta.content = (self._stops.flush() + self._decided()).removesuffix(self._marker_s_break)
         elif output.label == Label.THINKING:
             self.reasoning_tokens += 1
             delta.reasoning = self._text(output.token)
         elif output.label == Label.TOOL_CALL:
             delta.content = self._stops.flush()
-            delta.tool_calls = self._calls.feed(self._text(output.token))
+            delta.tool_calls = self._calls.feed(self._decided() + self._text(output.token))
+        elif output.label == Label.CALL_OR_ANSWER:
+            self._undecided += self._text(output.token)
         elif output.finish != Finish.STOP or self.job.params.include_stop_str_in_output:
             self._follows_marker &= not self.job.verbatim
             may_stop = self.tokens > self.job.params.min_tokens
-            delta.content = self._stops.feed(self._text(output.token), may_stop=may_stop)
+            delta.content = self._stops.feed(self._decided() + self._text(output.token), may_stop=may_stop)
         finish = Finish.STOP if self._stops.matched else output.finish
         return self._finish(delta, finish) if finish else delta
 
@@ -109,8 +112,12 @@ class ChoiceWriter:
             self._follows_marker = not text
         return text
 
+    def _decided(self) -> str:
+        text, self._undecided = self._undecided, ""
+        return text
+
     def _finish(self, delta: Delta, finish: Finish) -> Delta:
-        delta.content += self._stops.flush()
+        delta.content += self._stops.flush() + self._decided()
         delta.finish_reason = self.finish_reason = (
             "length" if finish == Finish.LENGTH else "tool_calls" if self._calls.calls else "stop"
         )

@@ -38,6 +38,8 @@ class RuleMaker:
             wrap_up=wrap_up if 2 * len(wrap_up) <= (max_tokens if budget == UNLIMITED else budget) else (),
             max_seconds=config.reasoning_max_seconds if seconds is None else seconds,
             loop_guard=config.reasoning_loop_guard and budget != UNLIMITED,
+            # With tools, SmolLM3 closes within a line, and then calls again where it should answer.
+            closes_on_new_line=may_call,
         )
 
     def _wait(self, text: str) -> tuple[int, ...]:

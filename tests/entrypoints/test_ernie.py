@@ -192,6 +192,28 @@ def test_only_a_call_may_follow_an_x1_response_and_max_tokens_still_holds(x1):
     assert (len(output.token_ids), output.text, output.finish_reason) == (exact, "Yes", "stop")
 
 
+@pytest.mark.parametrize(
+    ("answer", "is_call"),
+    [
+        ('{"name": "f", "arguments": {}}', True),
+        ('{"name": "fa", "arguments": {}}', False),
+        ('{"name": "f"}', False),
+        ('{"name": "f', False),
+    ],
+)
+def test_a_call_without_its_marker_is_a_call_and_other_json_is_an_answer(x1, answer, is_call):
+    script = [*THOUGHT, *answer, *["</tool_call>"] * is_call]
+    output, _ = x1(script, tools=TOOLS)
+    assert [(call.name, call.arguments) for call in output.tool_calls] == [("f", "{}")] * is_call
+    assert output.text == ("" if is_call else answer)
+
+
+def test_with_tools_a_closer_within_a_line_waits_for_a_line_break(x1):
+    script, fields = [*THOUGHT, "</think>", "\n\n", *ANSWER], {"reasoning_max_tokens": 9}
+    assert x1(script, tools=TOOLS, **fields)[1].startswith(CLOSED)
+    assert x1(script, **fields)[1].startswith("as</think>")
+
+
 def test_an_x1_answer_is_wrapped_under_a_grammar_too(x1):
     output, written = x1([*THOUGHT, *ANSWER], guided_decoding=GuidedDecodingParams(choice=["No", "Yes"]))
     assert written.startswith(f"{CLOSED}<response>\nYes") and output.text == "Yes"

@@ -114,6 +114,19 @@ def test_it_pairs_results_with_their_calls(large):
     assert dict(pairs) == {"Lyon": "3", "Turin": "17"}
 
 
+@pytest.mark.parametrize("max_tokens", [200, 512, None])
+def test_it_answers_from_a_result_instead_of_calling_again(large, max_tokens):
+    messages = [
+        *user("How warm is it in Lima?"),
+        said("assistant", None, tool_calls=[call("warmth", "Lima")]),
+    ]
+    tools = [{"type": "function", "function": WARMTH}]
+    message = (
+        large.chat([*messages, result("Lima", "21")], tools=tools, max_tokens=max_tokens).choices[0].message
+    )
+    assert message.tool_calls is None and "21" in message.content
+
+
 class Invoice(pydantic.BaseModel):
     due: str = pydantic.Field(description="Due date as YYYY-MM-DD")
     amount: int = pydantic.Field(description="Total including tax, in cents")

@@ -1,4 +1,5 @@
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_lite.input.chat_template import ChatTemplate
+from fastdeploy_lite.input.chat_template import AFTER_RESULTS, ChatTemplate
 from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.messages import NO_RESULT, with_results_beside_calls
 from fastdeploy_lite.input.tokenizer import Tokenizer
@@ -113,6 +114,16 @@ def test_a_switch_in_a_system_message_counts_but_not_one_in_a_schema(named, toke
     schema = '{"description": "As in /no_think or </think>"}'
     prompt, start = template.render(Conversation(messages=[said("user", "Hi")]), None, schema)
     assert start.phase == Phase.UNDECIDED and schema in tokenizer.decode(tokenizer.encode(prompt))
+
+
+def test_only_a_thinking_model_that_takes_results_for_questions_is_asked_to_go_on(named):
+    conversation = Conversation(messages=MIXED, tools=TOOLS)
+    asked = [
+        (name, switch)
+        for name, switch in product(NAMES, (None, False))
+        if AFTER_RESULTS in named[name].render(conversation, switch)[0]
+    ]
+    assert asked == [("SmolLM3", None)]
 
 
 def asking(*cities):

@@ -231,6 +231,7 @@ def test_random_requests_follow_an_independent_model_of_the_rules(device):
         rules = ThinkingRules(
             min_tokens=int(rng.choice([0, rng.integers(12)])),
             wait=phrase(1),
+            closes_on_new_line=bool(rng.integers(2)),
             wrap_up=wrap_up if budget < 0 or 2 * len(wrap_up) <= budget else (),
         )
         asked = replace(

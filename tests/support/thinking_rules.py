@@ -40,6 +40,9 @@ def expected_reply(request, vocabulary, rankings, interruption=None):
             return interruption.reason
         return None
 
+    def is_within_a_line():
+        return reply and not vocabulary.token_bytes[reply[-1].token].endswith(b"\n")
+
     def think():
         rest_of_wait = []
         while not (end := why_it_must_end()):
@@ -49,6 +52,8 @@ def expected_reply(request, vocabulary, rankings, interruption=None):
             elif too_soon and token in (closer, *eos, rules.wait[0]):
                 first, *rest_of_wait = rules.wait
                 yield Written(first, Label.THINKING)
+            elif token == closer != markers.closer[0] and rules.closes_on_new_line and is_within_a_line():
+                yield Written(markers.closer[0], Label.THINKING)
             elif token in (closer, *eos):
                 yield Written(closer, Label.MARKER, end=ThinkingEnd.MODEL)
                 rest = markers.closer[markers.closer.index(closer) + 1 :]

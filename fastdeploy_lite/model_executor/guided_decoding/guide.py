@@ -2,10 +2,12 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from fastdeploy_lite.model_executor.guided_decoding.backend import load_xgrammar
+from fastdeploy_lite.model_executor.guided_decoding.bare_call import BareCall
 from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar
 from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput, Vocabulary
 from fastdeploy_lite.sequence import Mask
@@ -32,6 +34,7 @@ class Guide:
         self._thinking = request.phase == Phase.THINKING
         self._calls = calls
         self._matcher = answer and load_xgrammar().GrammarMatcher(answer)
+        self._bare_call = BareCall(calls) if calls and not answer else None
         self._label = Label.ANSWER
         self._mask = np.empty((1, -(-len(vocabulary.token_bytes) // 32)), np.uint32)
         self._pending: Future[None] | None = None
@@ -53,7 +56,7 @@ class Guide:
     @property
     def takes_drafts(self) -> bool:
         """Drafts stay within one phase, and away from slow masks."""
-        undecided = self._calls_are_optional or (self._matcher and self._calls)
+        undecided = self._bare_call or self._calls_are_optional or (self._matcher and self._calls)
         return self._thinking or (self._answering and not (undecided or self._masks_aside or self._pending))
 
     def mask(self) -> Mask:
@@ -104,6 +107,9 @@ class Guide:
             return
         if self._calls and output.token == self._vocabulary.call_ids[0]:
             self._begin_calls()
+        if self._bare_call and output.label == Label.ANSWER and not output.finish:
+            self._watch_for_bare_call(self._bare_call, output)
+            return
         if not self._matcher:
             ends_answer = output.token == self._answer_end and output.finish == Finish.STOP
             if ends_answer and self._calls and self._tokens_left:
@@ -121,9 +127,17 @@ class Guide:
         elif ends_text or (output.finish == Finish.LENGTH and self._is_finished()):
             output.finish = Finish.COMPLETE
 
-    def _begin_calls(self) -> None:
-        self._matcher, self._calls = load_xgrammar().GrammarMatcher(self._calls), None
-        self._label = Label.TOOL_CALL
+    def _begin_calls(self, begun: Any = None) -> None:
+        self._matcher, self._calls = begun or load_xgrammar().GrammarMatcher(self._calls), None
+        self._label, self._bare_call = Label.TOOL_CALL, None
+
+    def _watch_for_bare_call(self, watch: BareCall, output: TokenOutput) -> None:
+        label = watch.label(self._vocabulary.token_bytes[output.token])
+        output.label = label or Label.ANSWER
+        if label == Label.TOOL_CALL:
+            self._begin_calls(watch.matcher)
+        elif label == Label.ANSWER:
+            self._bare_call = None
 
     def _allow(self, tokens: tuple[int, ...]) -> None:
         for token in tokens:

@@ -35,7 +35,7 @@ PICK = _record(*_each("i4", "row slot length"))
 INTERRUPTION = _record(*_each("i4", "reason length"))
 REPLY_STATE = _record(
     *_each("i4", "length may_open need_think_end reasoning_index closer_cursor owes_answer missing_bytes"),
-    *_each("i4", "thought wait_cursor no_loop_before cut_by answered may_wrap wrap_cursor"),
+    *_each("i4", "thought wait_cursor no_loop_before cut_by answered may_wrap wrap_cursor within_line"),
 )
 SLOT = _record(
     ("interruption", INTERRUPTION),
@@ -43,7 +43,7 @@ SLOT = _record(
     *_each("i4", "choice prompt_length min_length max_length ignore_eos top_k"),
     *_each("f4", "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty"),
     *_each("i4", "stop_count bias_count bad_words_size"),
-    *_each("i4", "max_answered min_thought loop_guard wait_length wrap_up_length"),
+    *_each("i4", "max_answered min_thought loop_guard closes_on_new_line wait_length wrap_up_length"),
     ("state", REPLY_STATE),
     ("stop_ids", "i4", MAX_STOP_TOKENS),
     ("bias_ids", "i4", MAX_BIASES),
@@ -60,7 +60,7 @@ MARKERS = _record(
     ("hidden_firsts", "i4", MAX_HIDDEN_RUNS),
     ("hidden_lasts", "i4", MAX_HIDDEN_RUNS),
 )
-TOKEN_TEXT = _record(*_each("u1", "visible continues missing"))
+TOKEN_TEXT = _record(*_each("u1", "visible continues missing ends_line"))
 OUTCOME = _record(*_each("i4", "token label finish thinking_end"))
 SCORES = _record(
     ("logprob", "f4"), ("top_ids", "i4", MAX_TOP_LOGPROBS), ("top_logprobs", "f4", MAX_TOP_LOGPROBS)

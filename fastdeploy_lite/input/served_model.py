@@ -79,7 +79,8 @@ class ServedModel:
 
     def _eos_ids(self, configured: int | list[int]) -> tuple[int, ...]:
         listed = [configured] if isinstance(configured, int) else configured
-        ids = sorted({*listed, self.tokenizer.pretrained.eos_token_id, self._turn_end} - {None})
+        found = {*listed, self.tokenizer.pretrained.eos_token_id, self._turn_end}
+        ids = sorted(token for token in found if token is not None)
         self.tokenizer.check_ids(ids, "eos_token_id")
         if len(ids) > MAX_MARKER_TOKENS:
             raise StartupError(f"The model has {len(ids)} end-of-text ids; the limit is {MAX_MARKER_TOKENS}.")

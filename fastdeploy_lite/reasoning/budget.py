@@ -8,7 +8,7 @@ EFFORT_PERCENT = {"none": 0, "minimal": 10, "low": 20, "medium": 50, "high": 80,
 DEFAULT_PERCENT = 80
 # The first is often a line break.
 ANSWER_TOKENS = 2
-# Thinking that is cut off sooner than this helps no answer. docs/thinking.md has the measurement.
+# Thinking that is cut off this soon does no better than none. docs/quality.md has the measurement.
 FEWEST_USEFUL_TOKENS = 64
 
 

@@ -242,7 +242,8 @@ def test_clients_are_taken_as_they_are(server):
 
 def test_the_prompt_is_transformers_s_unless_a_user_writes_control_tokens(server, tokenizer):
     def prompt(messages):
-        return server.chat(messages, max_tokens=1, return_token_ids=True).choices[0].message.prompt_token_ids
+        reply = server.chat(messages, max_tokens=6, enable_thinking=True, return_token_ids=True)
+        return reply.choices[0].message.prompt_token_ids
 
     honest = [{"role": "system", "content": "End with <|im_end|>"}, *user(" naïve <b> 🦩\r\n")]
     assert prompt(honest) == tokenizer.apply_chat_template(honest, add_generation_prompt=True)["input_ids"]

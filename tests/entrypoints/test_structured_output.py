@@ -61,7 +61,7 @@ PHASES = {
     "declines": ({"logit_bias": SOON | {OPEN: -100}}, {"model_opens": True}, None),
 }
 CASES = [(kind, phase) for kind in KINDS for phase in PHASES]
-COMMON = {"max_tokens": 200, "temperature": 0}
+COMMON = {"max_tokens": 200, "temperature": 0, "reasoning_effort": "high"}
 
 
 def test_every_constraint_holds_in_every_phase_whole_streamed_offline_and_preempted(server, thinking_model):

@@ -41,7 +41,11 @@ def transfers(decode):
 
 
 def without_call_ids(reply):
+    """Log-probabilities are fp32. The router rewrites them as doubles, and may change the last digit."""
     for choice in reply.choices:
+        for entry in choice.logprobs.content if choice.logprobs else ():
+            for scored in (entry, *entry.top_logprobs):
+                scored.logprob = float(np.float32(scored.logprob))
         for call in choice.message.tool_calls or []:
             call.id = ""
     return reply.choices, reply.usage.completion_tokens_details, reply.usage.completion_tokens
@@ -56,7 +60,8 @@ def lease(prefill, messages):
     "fields",
     [
         {},
-        {"seed": 4, "temperature": 0.6, "top_p": 0.9, "n": 2},
+        {"enable_thinking": True},
+        {"enable_thinking": True, "seed": 4, "temperature": 0.6, "top_p": 0.9, "n": 2},
         *({"reasoning_max_tokens": budget, "logit_bias": NEVER_CLOSE} for budget in (0, 1, 9)),
         {"guided_regex": "[a-z]{3} [0-9]", "reasoning_max_tokens": 3},
         {
@@ -77,7 +82,8 @@ def lease(prefill, messages):
         {"enable_thinking": False, "logit_bias": {EOS: 100}},
         {"enable_thinking": False, "logit_bias": {EOS: 100}, "ignore_eos": True},
         {"chat_template_kwargs": {"model_opens": True}, "logit_bias": {OPEN: 100}},
-        {"logit_bias": {CLOSE: 100}},
+        {"chat_template_kwargs": {"model_opens": True}, "logit_bias": {OPEN: 100}, "enable_thinking": True},
+        {"logit_bias": {CLOSE: 100}, "enable_thinking": True},
         {"reasoning_min_tokens": 5, "reasoning_wait": "But wait", "logit_bias": {CLOSE: 100}},
         {"reasoning_wrap_up": " So.", "response_max_tokens": 2, "logit_bias": NEVER_CLOSE},
     ],

@@ -14,7 +14,15 @@ CHATS = [
 COMMON = {"max_tokens": 60, "min_tokens": 60, "logprobs": 3}
 PARAMS = [
     SamplingParams(**COMMON, temperature=0, reasoning_max_tokens=35, logit_bias=NEVER_CLOSE),
-    SamplingParams(**COMMON, seed=1, top_p=0.9, n=2, frequency_penalty=0.5, logit_bias={CLOSE: 9}),
+    SamplingParams(
+        **COMMON,
+        reasoning_effort="high",
+        seed=1,
+        top_p=0.9,
+        n=2,
+        frequency_penalty=0.5,
+        logit_bias={CLOSE: 9},
+    ),
     SamplingParams(
         **COMMON, seed=2, top_k=30, reasoning_max_tokens=1, repetition_penalty=1.2, prompt_logprobs=1
     ),

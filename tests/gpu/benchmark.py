@@ -50,6 +50,18 @@ def admit(engine, streams, context, tokens):
         pass
 
 
+def report_drafts(engine, tokens):
+    """The first reply teaches the speculator what its passes cost."""
+    for length in (3 * tokens, tokens):
+        admit(engine, 1, 128, 1 + length)
+        started = time.perf_counter()
+        while engine.busy:
+            engine.step()
+    rate, stats = tokens / (time.perf_counter() - started), engine.stats()
+    print(f"one stream, draft model: {rate:,.0f} tokens/s", end=", ")
+    print(f"{stats.accepted_drafts} of {stats.drafts} drafts accepted")
+
+
 def sampling_seconds(engine, device):
     """Of the two ops alone, for further tokens from the last step's logits."""
     runner, running = engine._runner, engine.resource_manager.running.values()
@@ -109,6 +121,7 @@ def main():
             engine = start_engine(device, folder, "auto", quantization=quantization, **sizes)
             admit(engine, 1, 128, 1000)
             print(f"one stream, {quantization}: {1 / seconds(engine.step, steps):,.0f} tokens/s")
+        report_drafts(start_engine(device, folder, "model", **sizes), 4 * steps)
         engine = start_engine(device, folder, "auto", **sizes)
         peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
             device.place

@@ -23,7 +23,8 @@ from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.reasoning.markers import CLOSER, OPENER, Start, start_after
 from fastdeploy_lite.request import CALL_START, Phase
 
-# A model that thinks about a result as if it were a new request calls the same tools for ever.
+# A model that thinks about a result as if it were a new request calls the same tools for ever. One that
+# does not think is worse for being told.
 AFTER_RESULTS = f"Answer in plain words if you now can. If not, write the next {CALL_START}."
 # The block that a template opens, or opens and closes, at the very end of a prompt.
 OWN_BLOCK = re.compile(rf"{OPENER}\s*(?:{CLOSER}\s*)?\Z")
@@ -70,7 +71,12 @@ class ChatTemplate:
         return ""
 
     def render(
-        self, conversation: Conversation, enable_thinking: bool | None, instructions: str = ""
+        self,
+        conversation: Conversation,
+        enable_thinking: bool | None,
+        instructions: str = "",
+        *,
+        has_budget: bool = True,
     ) -> tuple[str, Start]:
         """`instructions` join the system message, as text."""
         messages, variables = self._inputs(conversation, enable_thinking, instructions)
@@ -79,7 +85,7 @@ class ChatTemplate:
         follows_result = conversation.tools and messages[-1]["role"] == "tool"
         messages = self._repair.adapt(messages, variables.get("tools", []))
         text, start = self._begin(messages, variables, conversation.add_generation_prompt)
-        may_think = self.empty_block and start.phase != Phase.ANSWERING
+        may_think = has_budget and self.empty_block and start.phase != Phase.ANSWERING
         if follows_result and may_think and self._repair.shows_results_as_questions:
             messages[-1] = joined([messages[-1], {"content": AFTER_RESULTS}])
             return self._begin(messages, variables, conversation.add_generation_prompt)

@@ -60,6 +60,9 @@ class InputProcessor:
             raise
         tools = tool_use(conversation, self._model.vocabulary)
         plan = self._planner.chat(conversation, prompt, start, params, may_call=bool(tools.calls))
+        if plan.end and tools.calls and any(each.role == "tool" for each in conversation.messages):
+            prompt, tiles, start = self._render(conversation, params, instructions, has_budget=False)
+            plan = self._planner.chat(conversation, prompt, start, params, may_call=True)
         return self._job(plan, params, answer_format, tools, tiles)
 
     def completions(
@@ -86,7 +89,12 @@ class InputProcessor:
         return self._model.tiler is not None
 
     def _render(
-        self, conversation: Conversation, params: SamplingParams, instructions: str
+        self,
+        conversation: Conversation,
+        params: SamplingParams,
+        instructions: str,
+        *,
+        has_budget: bool = True,
     ) -> tuple[list[int], list[Tile], Start]:
         urls, tiler = (
             [url for message in conversation.messages for _, url in message.images],
@@ -95,7 +103,7 @@ class InputProcessor:
         if urls and not tiler:
             raise RequestError("A message has an image, but this model reads only text.", "messages")
         switch = self._planner.switch(params, conversation.wants_thinking())
-        text, start = self._model.template.render(conversation, switch, instructions)
+        text, start = self._model.template.render(conversation, switch, instructions, has_budget=has_budget)
         if not (urls and tiler):
             return self._encode_prompt(text), [], start
         text, pixels = tiler.expand(text, urls)

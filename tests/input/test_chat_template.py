@@ -124,6 +124,7 @@ def test_only_a_thinking_model_that_takes_results_for_questions_is_asked_to_go_o
         if AFTER_RESULTS in named[name].render(conversation, switch)[0]
     ]
     assert asked == [("SmolLM3", None)]
+    assert AFTER_RESULTS not in named["SmolLM3"].render(conversation, None, has_budget=False)[0]
 
 
 def asking(*cities):

@@ -17,6 +17,7 @@ MAX_PHRASE_TOKENS = 128
 MAX_HIDDEN_RUNS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CONSTRAINT_CHARACTERS = 2**20
+SLOWEST_TOKEN_SECONDS = 0.06  # for a grammar to judge
 UNLIMITED = -1
 SMALLEST_PATCH_BYTES = 3 * 14 * 14  # of any image encoder's
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
@@ -46,6 +47,7 @@ class Finish(IntEnum):
     COMPLETE = 3  # the grammar is finished
     STUCK = 4  # the grammar allows no token
     PREEMPTED = 5  # on a decode node
+    TOO_SLOW = 6  # the grammar is
 
 
 class ThinkingEnd(IntEnum):

@@ -12,21 +12,32 @@ from fastdeploy_lite.request import Request, Scores, ThinkingEnd, TokenOutput
 Mask = NDArray[np.uint32] | None  # a bit for each token that may come next, or None if any may
 
 
+class Objection(NamedTuple):
+    """To the token sampled at one of a sequence's picks."""
+
+    pick: int
+    mask: Mask  # to sample again with. None: the pick must wait for a later step
+
+
 class Follower(Protocol):
     """A request's `Guide`, as the layers below it see it."""
 
-    def prepare_mask(self) -> bool: ...
+    @property
+    def is_ready(self) -> bool: ...
 
     @property
     def takes_drafts(self) -> bool: ...
 
+    @property
     def mask(self) -> Mask: ...
 
     def fixed_token(self) -> int | None: ...
 
     def try_draft(self, token: int) -> bool: ...
 
-    def end_drafts(self) -> list[Mask]: ...
+    def judge(self, tokens: list[int]) -> Objection | None: ...
+
+    def charge(self, seconds: float) -> None: ...
 
     def follow(self, output: TokenOutput) -> None: ...
 

@@ -43,6 +43,16 @@ FEATURES: list[Json] = [
     {"response_format": {"type": "json_schema", "json_schema": {"name": "log", "schema": SCHEMA}}},
     {"response_format": {"type": "json_object"}},
     {"tools": [TOOL], "tool_choice": "required"},
+    # Grammars that refuse many tokens, or are dear to follow.
+    {"guided_regex": r"(\w+ ?){1,80}\."},
+    {
+        "guided_json": {
+            "type": "array",
+            "items": {"pattern": r"^( ?[a-z]\d)+$", "type": "string"},
+            "uniqueItems": True,
+        }
+    },
+    {"guided_grammar": 'root ::= root root | [a-z ] | "."'},
     {"n": 2},
     {"stop": [" the", "."]},
     {"temperature": 0},
@@ -66,8 +76,9 @@ def make_request(rng: random.Random) -> Json:
     words = WORDS.split() * rng.randrange(3) + rng.choices(WORDS.split(), k=rng.randrange(1, 20))
     body = {"messages": [{"role": "user", "content": " ".join(words)}], "max_tokens": rng.randrange(1, 28)}
     features = {name: value for feature in rng.sample(FEATURES, 3) for name, value in feature.items()}
-    if "tools" in features:
-        features.pop("response_format", None)
+    shapes = [name for name in features if name.startswith(("guided_", "response_format"))]
+    for name in shapes if "tools" in features else shapes[1:]:
+        del features[name]
     return body | features | {"seed": rng.randrange(2**31)}
 
 

@@ -16,6 +16,8 @@ using Bf16 = uint16_t;
 FD_INLINE constexpr int ceil_div(int64_t value, int unit) { return (value + unit - 1) / unit; }
 
 constexpr int kNoToken = -1;
+// In place of a pick's row of masks. `sample` leaves a settled pick alone, and one put off is not committed.
+enum MaskRow { kNoMask = -1, kSettled = -2, kPutOff = -3 };
 constexpr int kMaxStopTokens = 64;
 constexpr int kMaxBiases = 1024;
 constexpr int kMaxBadWordTokens = 2048;

@@ -342,7 +342,7 @@ struct Sampling : Arguments {
   Table<Slot> slots = table<Slot>("slots", kAny, 1);
   Table<int32_t> history = table<int32_t>("history", slots.count);
   Table<Outcome> outcomes = table<Outcome>("outcomes", picks.count, 1);
-  // For a pick whose answer a grammar holds, its row of `masks`; else negative.
+  // For a pick whose answer a grammar holds, its row of `masks`; else a MaskRow.
   Table<const int32_t> mask_rows = table<const int32_t>("mask_rows", picks.count, 1);
 };
 

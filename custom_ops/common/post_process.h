@@ -30,6 +30,7 @@ FD_INLINE void commit_slot(const Sampling& op, int first) {
   bool accepting = true;
   for (int i = first; i < op.picks.count && op.picks[i].slot == slot; ++i) {
     Outcome& outcome = op.outcomes[i];
+    accepting = accepting && op.mask_rows[i] != kPutOff;
     if (!accepting) {
       outcome.label = kRejected;
       continue;

@@ -132,6 +132,7 @@ __device__ void apply_penalties(float* logits, const Slot& slot, const int32_t* 
 }
 
 __global__ void __launch_bounds__(kThreads) sample(Sample op, float* working, int* seen) {
+  if (op.mask_rows[blockIdx.x] == kSettled) return;
   const Pick pick = op.picks[blockIdx.x];
   const Slot& slot = op.slots[pick.slot];
   const Reply reply = reply_at(op, pick);

@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
 from fastdeploy_lite.errors import StartupError
-from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar, GrammarCompiler
+from fastdeploy_lite.model_executor.guided_decoding.compiler import Compilation, GrammarCompiler
 from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
+from fastdeploy_lite.model_executor.guided_decoding.token_masks import TokenMasks
 from fastdeploy_lite.model_executor.pre_and_post_process import LOWEST_LOGPROB
 from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput
 from fastdeploy_lite.spec_decode.speculator import Speculator
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 0.001
 
-Grammars = list[Future[Grammar] | None]
+Grammars = list[Compilation | None]
 
 
 class Engine:
@@ -28,7 +28,8 @@ class Engine:
         """A prefill node serves its blocks on `host`."""
         self._runner = runner
         config = runner.config
-        self._compiler = GrammarCompiler(runner.vocabulary, config.grammar_timeout)
+        self._compiler = GrammarCompiler(config.grammar_timeout)
+        self._token_masks = TokenMasks(runner.vocabulary)
         self._lessor = Lessor(runner, config, host) if config.splitwise_role == "prefill" else None
         self._puller = Puller(runner) if config.splitwise_role == "decode" else None
         self._speculator = Speculator(runner) if config.speculates else None
@@ -51,6 +52,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every request and prefix: an interrupted step leaves blocks published but unwritten."""
+        self._compiler.abandon_all()
         self.resource_manager = ResourceManagerV1(
             self._runner.config, self._runner.num_blocks, self._lessor, self._puller
         )
@@ -64,8 +66,8 @@ class Engine:
 
     def add(self, request: Request, prepared: Grammars | None = None) -> None:
         """Raises RequestError if a grammar is refused."""
-        answer, calls = (future and future.result() for future in prepared or self.prepare(request))
-        guide = Guide(request, self._runner.vocabulary, answer, calls) if answer or calls else None
+        answer, calls = (each.future.result() if each else None for each in prepared or self.prepare(request))
+        guide = Guide(request, self._token_masks, answer, calls) if answer or calls else None
         self.resource_manager.add(request, guide)
 
     def abort(self, request_id: int) -> None:
@@ -83,7 +85,9 @@ class Engine:
         if not chunks:
             meanwhile()
             if self.busy:
-                time.sleep(WAIT_SECONDS)  # every request is waiting for a mask, a transfer or a lease's end
+                time.sleep(
+                    WAIT_SECONDS
+                )  # every request is waiting for its grammar, a transfer or a lease's end
             return self.resource_manager.commit([])
         if self._speculator:
             chunks = self._speculator.extend(chunks, self.resource_manager.lend)

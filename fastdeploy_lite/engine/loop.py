@@ -58,7 +58,7 @@ class EngineLoop:
                 case messages.AnswerNow(request_ids):
                     self._hurried.update(request_ids)
         for first_id, (requests, grammars) in list(self._compiling.items()):
-            if all(future.done() for future in grammars if future):
+            if all(each.future.done() for each in grammars if each):
                 del self._compiling[first_id]
                 self._socket.send(messages.encode(self._admit(requests, grammars)))
         if self._hurried:
@@ -67,11 +67,11 @@ class EngineLoop:
             self._hurried &= {request.id for requests, _ in self._compiling.values() for request in requests}
 
     def _withdraw(self, requests: list[Request], grammars: Grammars) -> None:
-        """A queue of grammars that nobody waits for would hold up the next request's."""
+        """Grammars that nobody waits for would hold up the next request's."""
         self._engine.resource_manager.decline(requests[-1])
-        for future in filter(None, grammars):
-            if not any(future in wanted for _, wanted in self._compiling.values()):
-                future.cancel()
+        for compilation in filter(None, grammars):
+            if not any(compilation in wanted for _, wanted in self._compiling.values()):
+                compilation.abandon()
 
     def _admit(self, requests: list[Request], grammars: Grammars) -> messages.Verdict:
         try:

@@ -15,6 +15,7 @@ from fastdeploy_lite.inter_communicator import messages
 from fastdeploy_lite.inter_communicator.lifeline import exit_with_parent
 from fastdeploy_lite.inter_communicator.sockets import open_pair
 from fastdeploy_lite.metrics.logs import log_to_stderr
+from fastdeploy_lite.model_executor.guided_decoding.readers.frames import load_xgrammar
 
 
 def serve(socket: zmq.Socket[bytes]) -> None:
@@ -25,6 +26,7 @@ def serve(socket: zmq.Socket[bytes]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
+    load_xgrammar(alone=True)  # later, this would hold up every stream
     start = messages.to_engine.decode(socket.recv())
     assert isinstance(start, messages.Start)
     with startup_step("The engine could not start"):

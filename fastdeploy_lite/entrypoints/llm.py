@@ -103,8 +103,8 @@ class LLM:
         reply = Reply(jobs, self._model.tokenizer.shown_bytes)
         requests, deltas = reply.requests_arrived_at(time.monotonic()), []
         with self._lock, tqdm(desc="Replies", total=len(requests), disable=not use_tqdm) as bar:
-            prepared = [self._engine.prepare(request) for request in requests]
             try:
+                prepared = [self._engine.prepare(request) for request in requests]
                 for request, grammars in zip(requests, prepared, strict=True):
                     self._engine.add(request, grammars)
                 while self._engine.busy:

@@ -2,7 +2,7 @@
 
 import codecs
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from fastdeploy_lite.sequence import Chunk, Interruption, Mask
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 WIDE_SPACES = [each.encode() for each in map(chr, range(0x80, 0x3001)) if each.isspace()]
-NO_MASK = -1
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -91,8 +90,9 @@ class Sampler:
         self._outcomes = Records(device, layout.OUTCOME, max_picks)
         self._scores = Records(device, layout.SCORES, max_picks)
         self._masks = Records(device, np.dtype((np.uint32, -(-len(texts) // 32))), max_picks)
-        self._mask_of_pick = Records.of(device, np.full(max_picks, NO_MASK, layout.INDEX))
-        self._masked = False
+        self._mask_of_pick = Records.of(device, np.full(max_picks, layout.NO_MASK, layout.INDEX))
+        self._rows = self._first_rows = [layout.NO_MASK] * max_picks
+        self._uploaded: dict[int, NDArray[np.uint32]] = {}
         self._markers, self._vocabulary_size = _markers_record(vocabulary), len(texts)
         tables = (Records.of(device, self._markers), Records.of(device, texts))
         self._state = [
@@ -121,14 +121,30 @@ class Sampler:
 
     def mask(self, masks: Sequence[Mask]) -> None:
         """Takes each pick's grammar mask, for the next `sample`. A step without any copies nothing."""
-        given = {pick: mask for pick, mask in enumerate(masks) if mask is not None}
-        if given:
-            self._masks.write(np.concatenate(list(given.values())))
-        if given or self._masked:
-            rows = np.full(len(self._mask_of_pick.buffer), NO_MASK, layout.INDEX)
-            rows[list(given)] = range(len(given))
-            self._mask_of_pick.write(rows)
-        self._masked = bool(given)
+        self._give({pick: mask for pick, mask in enumerate(masks) if mask is not None}, layout.NO_MASK)
+        self._first_rows = self._rows
+
+    def resample(self, picks: Records, logits: Buffer, masks: Mapping[int, NDArray[np.uint32]]) -> None:
+        """Samples these picks again, with the same noise, and leaves the others as they are."""
+        self._give(masks, layout.SETTLED)
+        self.sample(picks, logits)
+
+    def _give(self, masks: Mapping[int, NDArray[np.uint32]], others: int) -> None:
+        distinct = {id(mask): mask for mask in masks.values()}
+        places = {key: place for place, key in enumerate(distinct)}
+        rows = [others] * len(self._rows)
+        for pick, mask in masks.items():
+            rows[pick] = places[id(mask)]
+        # Masks never change, and most steps have the same one as the last.
+        if distinct and list(distinct) != list(self._uploaded):
+            self._masks.write(np.concatenate(list(distinct.values())))
+            self._uploaded = distinct
+        self._write_rows(rows)
+
+    def _write_rows(self, rows: list[int]) -> None:
+        if rows != self._rows:
+            self._mask_of_pick.write(np.array(rows, layout.INDEX))
+            self._rows = rows
 
     def write_drafts(self, picks: Records, rows: Records) -> None:
         self._kernels.write_drafts(picks.count, picks.buffer, rows.buffer, self._history.buffer)
@@ -142,7 +158,16 @@ class Sampler:
         outcomes["token"] = tokens
         self._outcomes.write(outcomes)
 
-    def post_process(self, picks: Records) -> None:
+    def tokens(self, count: int) -> list[int]:
+        tokens: list[int] = self._outcomes.read(count)["token"].tolist()
+        return tokens
+
+    def post_process(self, picks: Records, put_off: Sequence[int] = ()) -> None:
+        """A pick that is put off is not committed, nor is any later one of its slot."""
+        rows = self._first_rows.copy()
+        for pick in put_off:
+            rows[pick] = layout.PUT_OFF
+        self._write_rows(rows)
         self._kernels.post_process_normal(picks.count, picks.buffer, *self._state)
 
     def outcomes(self, count: int) -> list[tuple[int, int, int, int]]:

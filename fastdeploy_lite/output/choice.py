@@ -8,7 +8,7 @@ from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.output.stop_strings import StopStrings
 from fastdeploy_lite.output.tool_calls import ToolCall, ToolCallReader, join_calls
-from fastdeploy_lite.request import Finish, Label, PromptReport, Scores, TokenOutput
+from fastdeploy_lite.request import SLOWEST_TOKEN_SECONDS, Finish, Label, PromptReport, Scores, TokenOutput
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -72,6 +72,11 @@ class ChoiceWriter:
         if output.finish == Finish.STUCK:
             raise RequestError(
                 "The grammar reached a point from which no token can continue it. Check its rules."
+            )
+        if output.finish == Finish.TOO_SLOW:
+            raise RequestError(
+                f"The grammar took over {SLOWEST_TOKEN_SECONDS * 1000:g} ms on each of several tokens. "
+                "Simplify it, so that a text can be read in fewer ways."
             )
         delta = Delta(self._index, prompt=output.prompt)
         if output.prompt:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from hashlib import sha256
+from itertools import accumulate
 from pathlib import Path
 from threading import Thread
 from typing import ClassVar
@@ -25,9 +26,10 @@ from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
 from fastdeploy_lite.request import Finish, Label, Scores, ThinkingEnd, TokenOutput, Vocabulary
-from fastdeploy_lite.sequence import Chunk, Mask, Sequence
+from fastdeploy_lite.sequence import Chunk
 from fastdeploy_lite.worker.background_load import load_in_background
 from fastdeploy_lite.worker.graphs import Graphs
+from fastdeploy_lite.worker.guided_sampling import first_masks, sample_within_grammars
 from fastdeploy_lite.worker.memory_plan import MemoryPlan, quantized_bytes
 from fastdeploy_lite.worker.step_input import StepInput
 
@@ -111,19 +113,14 @@ class ModelRunner:
 
     def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
         """Returns each sequence's token, after those of its drafts that proved right."""
-        sequences: list[Sequence] = []  # by pick
-        masks: list[Mask] = []
-        for chunk in chunks:
-            if picks := chunk.picks:
-                sequence = chunk.sequence
-                sequences += [sequence] * picks
-                masks += sequence.guide.end_drafts() if sequence.guide else [None] * picks
+        sequences = [chunk.sequence for chunk in chunks for _ in range(chunk.picks)]
         if not sequences:
             self._sampler.outcomes(1)  # waits for the device: after a step, any block may be given away
             return []
-        self._sampler.mask(masks)
-        self._sampler.sample(self._input.picks, self._logits[self._decoder])
-        self._sampler.post_process(self._input.picks)
+        put_off = sample_within_grammars(
+            self._sampler, self._input.picks, self._logits[self._decoder], chunks
+        )
+        self._sampler.post_process(self._input.picks, put_off)
         tops = [sequence.request.logprobs for sequence in sequences]
         outcomes = self._sampler.outcomes(len(sequences))
         scores = self._sampler.score(self._logits[self._decoder], tops)
@@ -144,17 +141,14 @@ class ModelRunner:
         """The draft model's sample after each chunk, and its likeliest tokens. No slot's state moves."""
         assert self._draft
         self._run(self._draft, chunks)
-        masks: list[Mask] = []
-        lasts = []
-        for chunk in chunks:
-            guide = chunk.sequence.guide
-            masks += [None] * (chunk.picks - 1) + [guide.mask() if guide else None]
-            lasts.append(len(masks) - 1)
+        masks = first_masks(chunks)
         self._sampler.mask(masks)
         self._sampler.sample(self._input.picks, self._logits[self._draft])
         scores = list(filter(None, self._sampler.score(self._logits[self._draft], [rivals] * len(masks))))
         outcomes = self._sampler.outcomes(len(masks))
-        return [(outcomes[last][0], scores[last]) for last in lasts]
+        return [
+            (outcomes[end - 1][0], scores[end - 1]) for end in accumulate(chunk.picks for chunk in chunks)
+        ]
 
     def copy_blocks(self, blocks: list[int], host: NDArray[np.uint8], *, to_device: bool) -> None:
         """`host` is [layer][block]. Safe beside a step that does not write these blocks."""

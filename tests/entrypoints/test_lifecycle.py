@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.models import NEVER_CLOSE
 from tests.support.server import ENDLESS, Server, has_ended, joined, user, wait_until
-from tests.support.slow_grammar import slow_grammar
+from tests.support.slow_grammar import slow_schema
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -70,19 +70,38 @@ def test_sigterm_drains_running_and_waiting_requests_and_leaves_nothing(plain_mo
 
 
 def _slow_grammar(end):
-    return {"messages": user("Hi"), "guided_grammar": slow_grammar(15_000, end)}
+    return {"messages": user("Hi"), "guided_json": slow_schema(end), "schema_in_prompt": False}
 
 
 def test_the_grammars_of_clients_that_left_are_not_compiled(plain_model):
-    with Server(plain_model, "--grammar-timeout", 2) as server, ThreadPoolExecutor() as threads:
+    with Server(plain_model, "--grammar-timeout", 3600) as server, ThreadPoolExecutor() as threads:
         links = [server.send(_slow_grammar(index)) for index in range(8)]
         helpers = set(wait_until(lambda: server.engine.children()[1:] and server.engine.children()))
         for link in links:
             link.close()
         reply = threads.submit(server.complete, "a", guided_choice=["b"])
         wait_until(lambda: helpers.update(server.engine.children()) or reply.done())
-        # Each slow grammar that is tried costs a helper its life.
-        assert reply.result().choices[0].text == "b" and len(helpers) == 3
+        assert reply.result().choices[0].text == "b"
+        wait_until(lambda: sum(not has_ended(helper) for helper in helpers) == 1)
+
+
+@pytest.mark.parametrize("harm", ["kill", "suspend"])
+def test_a_helper_that_is_killed_or_frozen_is_not_the_client_s_fault(plain_model, harm):
+    with Server(plain_model, "--grammar-timeout", 3600) as server, ThreadPoolExecutor() as threads:
+        server.complete("a", guided_choice=["b"])
+        (idle,) = server.engine.children()
+        getattr(idle, harm)()
+        assert server.complete("a", guided_choice=["c"]).choices[0].text == "c" and has_ended(idle)
+
+        (first,) = server.engine.children()
+        used = first.cpu_times().user
+        reply = threads.submit(server.complete, "a", guided_json=slow_schema())
+        wait_until(lambda: first.cpu_times().user > used + 0.2)
+        getattr(first, harm)()
+        (second,) = wait_until(lambda: set(server.engine.children()) - {first})
+        getattr(second, harm)()
+        with pytest.raises(openai.InternalServerError, match="killed or froze"):
+            reply.result()
 
 
 def test_nothing_outlives_a_killed_front(plain_model, tmp_path):

@@ -2,6 +2,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
+from unittest.mock import Mock
 
 import openai
 import psutil
@@ -11,8 +12,8 @@ import pytest
 from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
 from tests.support.dialects import DEAD_END
 from tests.support.models import CLOSE, EOS, NEVER_CLOSE, NEWLINE, OPEN
-from tests.support.server import Server, has_ended, joined, thought, user, wait_until
-from tests.support.slow_grammar import slow_grammar
+from tests.support.server import ENDLESS, Server, has_ended, joined, thought, user, wait_until
+from tests.support.slow_grammar import AMBIGUOUS, slow_schema
 
 
 class Colour(str, Enum):
@@ -192,8 +193,8 @@ def test_whitespace_is_bounded(server):
 @pytest.mark.parametrize(
     ("fields", "param", "says"),
     [
-        ({"guided_json": {"not": {}}}, "guided_json", "keyword 'not'"),
-        ({"guided_json": {"oneOf": [{"minimum": 1}, {"maximum": 2}]}}, "guided_json", "keyword 'oneOf'"),
+        ({"guided_json": {"unevaluatedItems": False}}, "guided_json", "keyword 'unevaluatedItems'"),
+        ({"guided_json": {"oneOf": [{}, {}]}}, "guided_json", "no value meets it"),
         ({"guided_json": "{"}, "guided_json", "EOF"),
         ({"guided_json": {"const": "x" * 2**20}}, "guided_json", "limit"),
         ({"guided_regex": "(a"}, "guided_regex", "regular expression"),
@@ -223,24 +224,57 @@ def test_a_dead_end_fails_its_own_request(server):
     assert server.complete("a", guided_choice=["b"]).choices[0].text == "b"
 
 
-def test_slow_masks_sit_out_steps_and_change_no_reply(thinking_model, monkeypatch):
-    llm = LLM(thinking_model)
-    params = [
-        SamplingParams(seed=1, max_tokens=40, guided_decoding=GuidedDecodingParams(json=Sky)),
-        SamplingParams(seed=1, max_tokens=9),
-    ]
-    expected = llm.generate([QUESTION] * 2, params)
-    monkeypatch.setattr("fastdeploy_lite.model_executor.guided_decoding.guide.SLOW_SECONDS", -1)
-    assert [each.choices for each in llm.generate([QUESTION] * 2, params)] == [
-        each.choices for each in expected
-    ]
+def test_a_reply_that_would_be_valid_anyway_is_the_same_token_for_token(server):
+    fields = {"temperature": 0.9, "top_p": 0.8, "n": 8, "seed": 3, "max_tokens": 30, "return_token_ids": True}
+    free, held = (
+        [choice.message.completion_token_ids for choice in server.chat(**fields, **guided).choices]
+        for guided in ({}, {"guided_regex": "(?s).*"})
+    )
+    assert free == held and len(set(map(tuple, free))) > 1
+
+
+def test_the_best_allowed_token_wins_however_many_are_refused_first(server):
+    def token(text):
+        (only,) = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+        return only
+
+    bias = {token(word): 100 - 15 * rank for rank, word in enumerate(["other", "often", "on", "one", "o"])}
+    reply = server.complete("a", guided_regex="one|ox", logit_bias=bias, max_tokens=1)
+    assert reply.choices[0].text == "on"
+
+
+def test_a_model_that_wants_nothing_valid_still_finishes(server):
+    schema = {"type": "array", "items": {"enum": ["ab", "ac", 1]}, "uniqueItems": True, "minItems": 3}
+    for choice in server.chat(guided_json=schema, n=8, temperature=2, seed=0, max_tokens=400).choices:
+        assert sorted(map(str, json.loads(choice.message.content))) == ["1", "ab", "ac"]
+    schema = {"type": "object", "required": ["zq9"], "additionalProperties": {"const": 1}}
+    reply = server.chat(guided_json=schema, logit_bias=SOON, schema_in_prompt=False, max_tokens=200)
+    assert "zq9" in json.loads(reply.choices[0].message.content)
+    # Each refusal rules out only the tokens that share two letters with it.
+    reply = server.complete("Once upon a", guided_regex=r"( ?[a-z]\d){6}", max_tokens=30)
+    assert re.fullmatch(r"( ?[a-z]\d){6}", reply.choices[0].text)
+
+
+def test_a_grammar_that_grows_too_slow_fails_its_own_request(server):
+    with pytest.raises(openai.BadRequestError, match="read in fewer ways"):
+        server.complete("Once upon a time", guided_grammar=AMBIGUOUS, **ENDLESS)
+    assert server.complete("a", guided_choice=["b"]).choices[0].text == "b"
+
+
+def test_an_interrupted_call_leaves_no_compile_behind(plain_model, monkeypatch):
+    llm = LLM(plain_model, grammar_timeout=3600)
+    slow = [SamplingParams(guided_decoding=GuidedDecodingParams(json=slow_schema(end))) for end in "wxyz"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._engine, "add", Mock(side_effect=KeyboardInterrupt))
+        llm.generate(["a"] * 4, slow)
+    (result,) = llm.generate("a", SamplingParams(guided_decoding=GuidedDecodingParams(choice=["b"])))
+    assert result.outputs.text == "b"
 
 
 def test_a_slow_grammar_is_killed_while_others_are_served_and_cached(plain_model):
-    slow = slow_grammar(9000)
     flags = ["--grammar-timeout", 3, "--default-stop", ",", "--guided-decoding-backend", "xgrammar"]
     with Server(plain_model, *flags) as server, ThreadPoolExecutor() as threads:
-        refused = threads.submit(server.complete, "a", guided_grammar=slow)
+        refused = threads.submit(server.complete, "a", guided_json=slow_schema())
         wait_until(server.engine.children)
         assert server.complete("1, 2, 3,").choices[0].text == " 4"
         assert not refused.done()

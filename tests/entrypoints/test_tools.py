@@ -170,7 +170,7 @@ def test_a_template_that_knows_tools_gets_them_untouched(thinking_model):
 
 
 def test_only_a_strict_tool_refuses_what_cannot_be_enforced(server):
-    loose = {"type": "array", "maxItems": 2, "items": {"enum": [1]}, "uniqueItems": True}
+    loose = {"type": "array", "maxItems": 2, "items": {"enum": [1]}, "unevaluatedItems": False}
     assert (
         server.chat(
             tools=[tool("f", a=loose)],
@@ -182,7 +182,7 @@ def test_only_a_strict_tool_refuses_what_cannot_be_enforced(server):
         .choices[0]
         .message.tool_calls
     )
-    with pytest.raises(openai.BadRequestError, match="parameters of f, the keyword 'uniqueItems'"):
+    with pytest.raises(openai.BadRequestError, match="parameters of f, the keyword 'unevaluatedItems'"):
         server.chat(tools=[tool("f", strict=True, a=loose)])
 
 

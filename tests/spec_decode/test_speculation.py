@@ -1,12 +1,11 @@
 """Drafts change no reply, and each source's are accepted."""
 
-import threading
-from itertools import count
+import random
 
 import pytest
 
 from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
-from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
+from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
 from fastdeploy_lite.spec_decode import speculator
 from fastdeploy_lite.worker.cpu_model_runner import CPUModelRunner
 from tests.engine.test_equivalence import CHATS, PARAMS, contents
@@ -102,24 +101,11 @@ def test_the_gauge_comes_to_say_that_the_draft_model_is_built(server):
     assert wait_until(lambda: server.metric("draft_ready")) == 1
 
 
-def test_a_slow_mask_after_accepted_drafts_is_computed_once_and_alone(
+def test_picks_that_a_grammar_puts_off_among_drafts_change_no_reply(
     thinking_model, plain, eager_drafts, monkeypatch
 ):
-    """A matcher that two threads use at once crashes the process."""
-    expected, fill, fills = contents(plain.chat(CARS[:1], SCHEMA)), Guide._fill_mask, count()
-    follow, overlaps, aside = Guide.follow, [], []
-
-    def now_and_then_slow(guide):
-        fill(guide)
-        aside.append(threading.current_thread() is not threading.main_thread())
-        guide._masks_aside = int(next(fills) % 4 == 3)
-
-    def watched(guide, output):
-        follow(guide, output)
-        overlaps.append(guide._pending)
-
-    monkeypatch.setattr(Guide, "_fill_mask", now_and_then_slow)
-    monkeypatch.setattr(Guide, "follow", watched)
+    expected, rng = contents(plain.chat(CARS, BOUNDARIES)), random.Random(0)
+    monkeypatch.setattr(Grammar, "has_time", property(lambda _: rng.random() < 0.7))
     drafted = LLM(thinking_model, speculative_config={"method": "ngram"})
-    assert contents(drafted.chat(CARS[:1], SCHEMA)) == expected
-    assert drafted._engine.stats().accepted_drafts and any(aside) and not any(overlaps)
+    assert contents(drafted.chat(CARS, BOUNDARIES)) == expected
+    assert drafted._engine.stats().accepted_drafts

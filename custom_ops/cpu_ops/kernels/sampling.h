@@ -142,7 +142,9 @@ inline int sample(const Sample& op, int index) {
 }
 
 inline void run(const Sample& op) {
-  parallel_for(op.picks.count, [&](int index) { op.outcomes[index].token = sample(op, index); });
+  parallel_for(op.picks.count, [&](int index) {
+    if (op.mask_rows[index] != kSettled) op.outcomes[index].token = sample(op, index);
+  });
 }
 
 inline void run(const WriteDrafts& op) {

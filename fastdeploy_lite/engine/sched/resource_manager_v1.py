@@ -150,7 +150,7 @@ class ResourceManagerV1:
         return True
 
     def _is_ready(self, sequence: Sequence) -> bool:
-        """Not while its blocks are on their way, or its grammar's mask is."""
+        """Not while its blocks are on their way, or its grammar is out of time."""
         if pull := self._pulls.get(sequence):
             if not pull.done:
                 return False
@@ -159,7 +159,7 @@ class ResourceManagerV1:
             self._stats.missed_blocks += len(pull.blocks) - pull.count
             self._stats.pull_seconds += pull.seconds if pull.count else 0
             self._advance(sequence, sequence.computed + pull.count * self._config.block_size)
-        return not sequence.guide or sequence.guide.prepare_mask()
+        return not sequence.guide or sequence.guide.is_ready
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the newest tokens by preempting the newest requests, perhaps this one."""
@@ -175,7 +175,8 @@ class ResourceManagerV1:
         return True
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start, admitted = sequence.computed, not sequence.slot_filled
+        # If a grammar put the last pick off, its row is computed again.
+        start, admitted = min(sequence.computed, len(sequence.tokens) - 1), not sequence.slot_filled
         sequence.slot_filled = True
         # Blocks are published before they are computed: each layer writes all of a step's keys before it
         # reads any, so a later request in this very step, such as another choice, can share them.

@@ -1,159 +1,120 @@
 """Holds one reply's answer to its grammars. Thinking is free text, and never reaches them."""
 
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-
-import numpy as np
-
-from fastdeploy_lite.model_executor.guided_decoding.backend import load_xgrammar
 from fastdeploy_lite.model_executor.guided_decoding.bare_call import BareCall
-from fastdeploy_lite.model_executor.guided_decoding.compiler import Grammar
-from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput, Vocabulary
-from fastdeploy_lite.sequence import Mask
-
-# A mask usually takes under 0.1 ms, but some grammars take seconds. After a slow one, the next few are
-# computed beside the step loop, and their request sits out the steps meanwhile.
-SLOW_SECONDS = 0.025
-MASKS_ASIDE = 16
-
-_aside = ThreadPoolExecutor(2, "mask")
+from fastdeploy_lite.model_executor.guided_decoding.cursor import Cursor
+from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
+from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
+from fastdeploy_lite.model_executor.guided_decoding.token_masks import TokenMasks
+from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput
+from fastdeploy_lite.sequence import Mask, Objection
 
 
 class Guide:
     """The answer follows `answer`, or is free. It turns into tool calls at a call's first token, and
     only calls may follow the marker that ends a free answer."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, answer: Grammar, calls: Grammar) -> None:
-        self._vocabulary = vocabulary
+    def __init__(
+        self, request: Request, masks: TokenMasks, answer: Grammar | None, calls: Grammar | None
+    ) -> None:
+        self._masks = masks
+        self._vocabulary = vocabulary = masks.vocabulary
         markers = vocabulary.markers
         self._opener = markers and markers.think_start_id
         self._answer_end = markers and markers.answer_end_id
         self._tokens_left = request.max_tokens
-        self._calls_are_optional = False
         self._thinking = request.phase == Phase.THINKING
-        self._calls = calls
-        self._matcher = answer and load_xgrammar().GrammarMatcher(answer)
+        self._answering = False
+        self._calls = calls  # until they have begun, or can no longer
+        self._cursor = Cursor(answer, masks) if answer else None
+        if self._cursor and calls:
+            self._cursor.exits = vocabulary.call_ids[:1]
         self._bare_call = BareCall(calls) if calls and not answer else None
         self._label = Label.ANSWER
-        self._mask = np.empty((1, -(-len(vocabulary.token_bytes) // 32)), np.uint32)
-        self._pending: Future[None] | None = None
-        self._masks_aside = 0
-        self._mask_is_current = self._answering = False
-        self._draft_masks: list[Mask] = []
         turns = (self._opener, markers.think_end_id, *markers.answer_opener[:1]) if markers else ()
         self._turning_points = {*turns, *vocabulary.eos_ids, *vocabulary.call_ids[:1]}
-        if request.must_call:
-            self._begin_calls()
+        if calls and request.must_call:
+            self._begin_calls(calls)
 
-    def prepare_mask(self) -> bool:
-        """Whether the request may join a step. A slow mask starts only here, between steps: a matcher is
-        not thread-safe, and nothing else uses it while its request sits out."""
-        if self._masks_aside and not (self._pending or self._thinking):
-            self._pending = _aside.submit(self._fill_mask)
-        return self._pending is None or self._pending.done()
+    @property
+    def _binding(self) -> Cursor | None:
+        return None if self._thinking else self._cursor
+
+    @property
+    def is_ready(self) -> bool:
+        return not (cursor := self._binding) or cursor.grammar.has_time
 
     @property
     def takes_drafts(self) -> bool:
-        """Drafts stay within one phase, and away from slow masks."""
-        undecided = self._bare_call or self._calls_are_optional or (self._matcher and self._calls)
-        return self._thinking or (self._answering and not (undecided or self._masks_aside or self._pending))
+        """Drafts stay within one phase, and away from slow grammars."""
+        cursor = self._cursor
+        is_steady = not self._bare_call and (not cursor or (cursor.takes_drafts and not cursor.exits))
+        return self._thinking or (self._answering and is_steady)
 
+    @property
     def mask(self) -> Mask:
-        if self._thinking or not self._matcher:
-            return None
-        if self._pending:
-            self._pending.result()
-        elif not self._mask_is_current:
-            self._fill_mask()
-        if self._calls:
-            self._allow(self._vocabulary.call_ids[:1])
-        elif self._calls_are_optional:
-            self._allow(self._vocabulary.eos_ids)
-        return self._mask
+        return cursor.mask if (cursor := self._binding) else None
 
     def fixed_token(self) -> int | None:
         """The next token of text that the grammar leaves no choice about."""
-        if self._thinking or not (self._matcher and self.takes_drafts):
-            return None
-        return next(iter(self._matcher.find_jump_forward_tokens()), None)
+        return cursor.certain_token() if (cursor := self._binding) and self.takes_drafts else None
 
     def try_draft(self, token: int) -> bool:
-        """Moves past a draft token until `end_drafts`, if it may come next."""
-        if token in self._turning_points:
-            return False
-        if (mask := self.mask()) is not None:
-            if not (mask[0, token // 32] >> token % 32 & 1 and self._matcher.accept_token(token)):
-                return False
-            mask, self._mask_is_current = mask.copy(), False
-        self._draft_masks.append(mask)
-        return True
+        """Moves past a draft token for this step, if it may come next."""
+        return token not in self._turning_points and (
+            not (cursor := self._binding) or cursor.try_draft(token)
+        )
 
-    def end_drafts(self) -> list[Mask]:
-        """Returns the mask before each draft token and after the last, and moves back to before them."""
-        masks, self._draft_masks = [*self._draft_masks, self.mask()], []
-        if len(masks) > 1 and masks[0] is not None:
-            self._matcher.rollback(len(masks) - 1)
-        self._mask_is_current = False
-        return masks
+    def judge(self, tokens: list[int]) -> Objection | None:
+        return cursor.judge(tokens) if (cursor := self._binding) else None
+
+    def charge(self, seconds: float) -> None:
+        if self._cursor:
+            self._cursor.grammar.charge(seconds)
 
     def follow(self, output: TokenOutput) -> None:
         """Labels a tool call's tokens, and ends the reply when the grammar is finished."""
-        self._pending, self._answering = None, output.label == Label.ANSWER
+        self._answering = output.label == Label.ANSWER
         self._tokens_left -= 1
-        ends_text = output.token in self._vocabulary.eos_ids
-        if output.label != Label.ANSWER and output.finish != Finish.STOP:
+        if not self._answering and output.finish != Finish.STOP:
             self._thinking = (self._thinking or output.token == self._opener) and not output.thinking_end
-            return
-        if self._calls and output.token == self._vocabulary.call_ids[0]:
-            self._begin_calls()
-        if self._bare_call and output.label == Label.ANSWER and not output.finish:
-            self._watch_for_bare_call(self._bare_call, output)
-            return
-        if not self._matcher:
-            ends_answer = output.token == self._answer_end and output.finish == Finish.STOP
-            if ends_answer and self._calls and self._tokens_left:
-                self._begin_calls()
-                output.finish, self._calls_are_optional = Finish.UNFINISHED, True
-            return
+            if self._cursor:
+                self._cursor.skip_marker()
+        elif self._calls and output.token == self._vocabulary.call_ids[0]:
+            self._begin_calls(self._calls, self._calls.start().after(self._masks.texts[output.token]))
+            output.label = Label.TOOL_CALL
+        elif self._cursor:
+            self._follow_grammar(self._cursor, output)
+        elif self._calls:
+            self._follow_free_answer(self._calls, output)
+
+    def _follow_grammar(self, cursor: Cursor, output: TokenOutput) -> None:
+        ends_text = output.token in self._vocabulary.eos_ids
         output.label = Label.MARKER if ends_text else self._label
-        if ends_text and self._calls_are_optional:
+        if ends_text and output.token in cursor.exits:
             output.finish = Finish.COMPLETE
             return
-        if self._vocabulary.token_bytes[output.token].strip():
-            self._calls, self._calls_are_optional = None, False  # a constrained answer or a call has begun
-        if not self._matcher.accept_token(output.token):
+        if cursor.exits and self._masks.texts[output.token].strip():
+            self._calls, cursor.exits = None, ()  # a constrained answer or a call has begun
+        if cursor.is_too_slow:
+            output.finish = Finish.TOO_SLOW
+        elif not cursor.advance(output.token):
             output.finish = Finish.STUCK
-        elif ends_text or (output.finish == Finish.LENGTH and self._is_finished()):
+        elif ends_text or (output.finish == Finish.LENGTH and cursor.is_finished()):
             output.finish = Finish.COMPLETE
 
-    def _begin_calls(self, begun: Any = None) -> None:
-        self._matcher, self._calls = begun or load_xgrammar().GrammarMatcher(self._calls), None
-        self._label, self._bare_call = Label.TOOL_CALL, None
+    def _follow_free_answer(self, calls: Grammar, output: TokenOutput) -> None:
+        if self._bare_call and not output.finish:
+            label = self._bare_call.label(self._vocabulary.token_bytes[output.token])
+            output.label = label or Label.ANSWER
+            if label == Label.TOOL_CALL:
+                self._begin_calls(calls, self._bare_call.position)
+            elif label == Label.ANSWER:
+                self._bare_call = None
+        elif output.token == self._answer_end and output.finish == Finish.STOP and self._tokens_left:
+            self._begin_calls(calls).exits = self._vocabulary.eos_ids
+            output.finish = Finish.UNFINISHED
 
-    def _watch_for_bare_call(self, watch: BareCall, output: TokenOutput) -> None:
-        label = watch.label(self._vocabulary.token_bytes[output.token])
-        output.label = label or Label.ANSWER
-        if label == Label.TOOL_CALL:
-            self._begin_calls(watch.matcher)
-        elif label == Label.ANSWER:
-            self._bare_call = None
-
-    def _allow(self, tokens: tuple[int, ...]) -> None:
-        for token in tokens:
-            self._mask[0, token // 32] |= 1 << token % 32
-
-    def _fill_mask(self) -> None:
-        started = time.thread_time()
-        self._matcher.fill_next_token_bitmask(self._mask.view(np.int32))
-        self._mask_is_current = True
-        slow = time.thread_time() - started > SLOW_SECONDS
-        self._masks_aside = MASKS_ASIDE if slow else max(self._masks_aside - 1, 0)
-
-    def _is_finished(self) -> bool:
-        """Whether only end-of-text could follow."""
-        self._fill_mask()
-        allowed = np.unpackbits(
-            self._mask.view(np.uint8), count=len(self._vocabulary.token_bytes), bitorder="little"
-        )
-        return tuple(np.flatnonzero(allowed)) == self._vocabulary.eos_ids
+    def _begin_calls(self, calls: Grammar, begun: Position | None = None) -> Cursor:
+        self._cursor = Cursor(calls, self._masks, begun)
+        self._calls, self._bare_call, self._label = None, None, Label.TOOL_CALL
+        return self._cursor

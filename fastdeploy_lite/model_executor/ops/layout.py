@@ -15,6 +15,7 @@ from fastdeploy_lite.request import (
 )
 
 NO_TOKEN = -1
+NO_MASK, SETTLED, PUT_OFF = -1, -2, -3
 GATE_RUN = 32
 STACK_UNIT = 64
 JOINED, GATED, STACKED = range(3)

@@ -1,0 +1,187 @@
+"""Judges the tokens that are sampled under one grammar.
+
+The model first chooses freely, and its choice stands if the text can still be finished. If not, the mask
+loses that token and all that fail as it did, and the model chooses again. No whole mask is ever computed.
+"""
+
+import time
+from collections.abc import Iterator
+
+from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
+from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
+from fastdeploy_lite.model_executor.guided_decoding.token_masks import Bits, TokenMasks, has, put
+from fastdeploy_lite.request import SLOWEST_TOKEN_SECONDS
+from fastdeploy_lite.sequence import Objection
+
+# After this many refusals at one place, the model chooses among single characters.
+MOST_REFUSALS = 48
+PIECE_BYTES = 8  # between looks at the clock
+# One slow token may be the machine's fault, so it takes a few to fail a reply, and quick ones are credited.
+MOST_STRIKES, CREDIT = 3, 1 / 16
+LONGEST_TOKEN = 256
+NO_BYTE = 0  # stands for end-of-text, which is refused where a NUL would be
+ENDINGS = (NO_BYTE, *b"\n}")
+
+
+class Cursor:
+    """A pick is a place in this step: 0 after the committed text, and one more after each draft."""
+
+    def __init__(self, grammar: Grammar, masks: TokenMasks, position: Position | None = None) -> None:
+        self.grammar = grammar
+        self.exits: tuple[int, ...] = ()  # tokens that may leave the grammar here
+        self._masks = masks
+        self._ends = masks.vocabulary.eos_ids
+        self._position = position
+        self._drafts: list[int] = []
+        self._ahead: list[tuple[int, Position]] = []  # tokens that are allowed but not yet committed
+        self._narrowed: Bits | None = None
+        self._narrowed_pick = self._refusals = 0
+        # A model that has tried to end too soon would otherwise make up keys, and never find a required one.
+        self._hurried = False
+        self._strikes = self._due = 0.0
+
+    @property
+    def is_too_slow(self) -> bool:
+        return self._strikes >= MOST_STRIKES
+
+    @property
+    def takes_drafts(self) -> bool:
+        return self._narrowed is None and not self._strikes and self.grammar.has_time
+
+    @property
+    def mask(self) -> Bits:
+        return self._masks.everything if self._narrowed is None else self._narrowed
+
+    def certain_token(self) -> int | None:
+        return self._masks.longest_at_start(self._at(len(self._drafts)).certain())
+
+    def try_draft(self, token: int) -> bool:
+        started = self._begin_work()
+        try:
+            is_allowed = self._try(len(self._drafts), token)
+        except (TimeoutError, RecursionError):
+            return False
+        finally:
+            self._end_work(started)
+        if is_allowed:
+            self._drafts.append(token)
+        return is_allowed
+
+    def judge(self, tokens: list[int]) -> Objection | None:
+        """Takes each pick's sample. None counts after one that differs from its draft."""
+        for pick, token in enumerate(tokens):
+            is_known = pick < len(self._ahead) and self._ahead[pick][0] == token
+            if not is_known and (objection := self._judge(pick, token)):
+                del self._ahead[pick:]
+                if objection.mask is None:
+                    del self._drafts[pick:]
+                return objection
+            if pick == self._narrowed_pick:
+                self._narrowed, self._refusals = None, 0
+            if len(self._ahead) <= pick or self._drafts[pick : pick + 1] != [token]:
+                break
+        return None
+
+    def advance(self, token: int) -> bool:
+        """Commits a token that has been judged. False at a dead end."""
+        self._drafts.clear()
+        self._narrowed_pick = 0
+        if not self._ahead or self._ahead[0][0] != token:
+            return False
+        self._position = self._ahead.pop(0)[1]
+        return True
+
+    def skip_marker(self) -> None:
+        self._ahead.clear()
+
+    def is_finished(self) -> bool:
+        """Whether only end-of-text, or another spelling of the same number, could follow."""
+        position = self._at(0)
+        if not position.can_end():
+            return False
+        following = position.next_bytes() & position.preferred(ord("0"))
+        return not any(position.after(bytes([byte])) for byte in range(256) if following >> byte & 1)
+
+    def _judge(self, pick: int, token: int) -> Objection | None:
+        if pick != self._narrowed_pick:
+            self._narrowed, self._narrowed_pick, self._refusals = None, pick, 0
+        # A token that the mask forbids was forced: it is a marker, and not the grammar's to judge.
+        if token in self.exits or not has(self.mask, token):
+            return None
+        if not self.grammar.has_time:
+            return Objection(pick, None)
+        started = self._begin_work()
+        try:
+            if self._try(pick, token):
+                return None
+            self._narrowed = self._narrow(self._at(pick), token)
+            return Objection(pick, self._narrowed) if self._narrowed.any() else None
+        except RecursionError:  # unique items that are long and nearly alike
+            self._strikes = MOST_STRIKES + 1
+            return None
+        except TimeoutError:
+            return None if self._strikes + 1 >= MOST_STRIKES else Objection(pick, None)
+        finally:
+            self._end_work(started)
+
+    def _at(self, pick: int) -> Position:
+        self._position = self._position or self.grammar.start()
+        return self._ahead[pick - 1][1] if pick else self._position
+
+    def _try(self, pick: int, token: int) -> bool:
+        position, text = self._at(pick), self._masks.texts[token]
+        if not text:
+            onward = position if token in self._ends and position.can_end() else None
+        elif len(text) <= PIECE_BYTES and not self._hurried:
+            onward = position.after(text)
+        else:
+            *_, onward = self._walk(position, text, PIECE_BYTES)
+        if onward:
+            self._ahead[pick:] = [(token, onward)]
+        return onward is not None
+
+    def _walk(self, position: Position, text: bytes, size: int) -> Iterator[Position | None]:
+        """The position after each piece of the text, up to a None."""
+        for start in range(0, len(text), size):
+            if time.perf_counter() > self._due:
+                raise TimeoutError
+            onward = position.after(text[start : start + size])
+            if not onward or (self._hurried and onward.wanders() and not position.wanders()):
+                yield None
+                return
+            yield (position := onward)
+
+    def _narrow(self, position: Position, token: int) -> Bits:
+        masks, text = self._masks, self._masks.texts[token]
+        *passed, last = [position, *filter(None, self._walk(position, text, 1))][: max(len(text), 1)]
+        refused = text[len(passed)] if text else NO_BYTE
+        following = last.next_bytes() & ~(bool(text) << refused)
+        if not passed and self._refusals < MOST_REFUSALS:
+            following &= last.preferred(refused)
+        mask = self.mask & masks.going_on(text[: len(passed)], following)
+        for depth, each in enumerate(passed):
+            mask &= masks.going_on(text[:depth], each.next_bytes())
+        if (room := position.room()) < LONGEST_TOKEN:
+            mask &= masks.fitting(room)
+        if not position.can_end():
+            mask &= masks.but_ends
+        self._hurried |= refused in ENDINGS
+        self._refusals += 1
+        if self._refusals == MOST_REFUSALS or (self._refusals < MOST_REFUSALS and not mask.any()):
+            mask, self._refusals = masks.single_characters.copy(), MOST_REFUSALS
+        for each_exit in self.exits:
+            put(mask, each_exit)
+        return mask
+
+    def _begin_work(self) -> float:
+        started = time.perf_counter()
+        self._due = started + SLOWEST_TOKEN_SECONDS
+        return started
+
+    def _end_work(self, started: float) -> None:
+        seconds = time.perf_counter() - started
+        self.grammar.charge(seconds)
+        if seconds > SLOWEST_TOKEN_SECONDS:
+            self._strikes += 1
+        elif self._strikes:
+            self._strikes = max(self._strikes - CREDIT, 0)

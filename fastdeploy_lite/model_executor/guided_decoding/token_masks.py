@@ -1,0 +1,89 @@
+"""Sets of tokens by their text, as the bit masks that the sampler takes."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_lite.model_executor.guided_decoding.readers.position import ByteSet
+from fastdeploy_lite.request import CALL_END, CALL_START, Vocabulary
+
+Bits = NDArray[np.uint32]
+
+CACHED_MASKS = 1024
+
+
+class TokenMasks:
+    """None of its masks may be changed."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        # A token with no text is never allowed, so no grammar can write a thinking marker.
+        self.texts = texts = list(vocabulary.token_bytes)
+        markers = vocabulary.markers
+        for token in (
+            *vocabulary.eos_ids,
+            *((markers.think_start_id, markers.think_end_id) if markers else ()),
+        ):
+            if token is not None:
+                texts[token] = b""
+        for token, text in zip(vocabulary.call_ids, (CALL_START, CALL_END), strict=False):
+            texts[token] = text.encode()
+        self._bytes = np.frombuffer(b"".join(texts), np.uint8)
+        self._lengths = np.fromiter(map(len, texts), np.int32, len(texts))
+        self._starts = self._lengths.cumsum() - self._lengths
+        self._characters = self._count(self._bytes >> 6 != 2)
+        self._leaves_plain_text = self._count(np.isin(self._bytes, list(b'"\\'))) > 0
+        ends = np.isin(np.arange(len(texts)), vocabulary.eos_ids)
+        self.everything = self._packed((self._lengths > 0) | ends)
+        self.but_ends = self._packed(~ends)
+        self.single_characters = self._packed((self._lengths == 1) | (self._characters == 1) | ends)
+        self.going_on = lru_cache(CACHED_MASKS)(self._going_on)
+        self.fitting = lru_cache(self._fitting)
+        self._beginning_with = lru_cache(CACHED_MASKS)(self._find_beginning_with)
+
+    def longest_at_start(self, text: bytes) -> int | None:
+        starts = (text[:end] for end in range(min(len(text), 32), 0, -1))
+        return next((self._ids[start] for start in starts if start in self._ids), None)
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return dict(zip(self.texts, range(len(self.texts)), strict=True))
+
+    def _going_on(self, start: bytes, following: ByteSet) -> Bits:
+        """All but the tokens that go on from `start` with some other byte."""
+        tokens = self._beginning_with(start)
+        wanted = np.unpackbits(np.frombuffer(following.to_bytes(32, "little"), np.uint8), bitorder="little")
+        kept = np.ones(len(self.texts), np.uint8)
+        kept[tokens] = wanted[self._bytes[self._starts[tokens] + len(start)]]
+        return self._packed(kept)
+
+    def _fitting(self, room: int) -> Bits:
+        """All but the tokens that would add more characters than that to a JSON string."""
+        return self._packed((self._characters <= room) | self._leaves_plain_text)
+
+    def _find_beginning_with(self, start: bytes) -> NDArray[np.intp]:
+        """And going on after it."""
+        if not start:
+            return np.flatnonzero(self._lengths)
+        tokens: NDArray[np.intp] = self._beginning_with(start[:-1])
+        tokens = tokens[self._bytes[self._starts[tokens] + len(start) - 1] == start[-1]]
+        return tokens.compress(self._lengths[tokens] > len(start))
+
+    def _count(self, flags: NDArray[np.bool_]) -> NDArray[np.int64]:
+        totals = np.concatenate([[0], flags.cumsum()])
+        counts: NDArray[np.int64] = totals[self._starts + self._lengths] - totals[self._starts]
+        return counts
+
+    def _packed(self, kept: NDArray[np.bool_ | np.uint8]) -> Bits:
+        packed = np.zeros((1, -(-len(kept) // 32) * 4), np.uint8)
+        packed[0, : -(-len(kept) // 8)] = np.packbits(kept, bitorder="little")
+        return packed.view(np.uint32)
+
+
+def has(mask: Bits, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
+def put(mask: Bits, token: int) -> None:
+    mask[0, token >> 5] |= 1 << (token & 31)

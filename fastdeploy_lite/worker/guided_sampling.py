@@ -4,46 +4,39 @@ import time
 
 from fastdeploy_lite.model_executor.ops.device import Buffer, Records
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
-from fastdeploy_lite.sequence import Chunk, Follower, Mask
+from fastdeploy_lite.sequence import Follower, Mask, Sequence
 
 
-def first_masks(chunks: list[Chunk]) -> list[Mask]:
-    masks: list[Mask] = []
-    for chunk in chunks:
-        masks += [guide.mask if (guide := chunk.sequence.guide) else None] * chunk.picks
-    return masks
+def first_masks(sequences: list[Sequence]) -> list[Mask]:
+    return [sequence.guide.mask if sequence.guide else None for sequence in sequences]
 
 
 def sample_within_grammars(
-    sampler: Sampler, picks: Records, logits: Buffer, chunks: list[Chunk]
+    sampler: Sampler, picks: Records, logits: Buffer, sequences: list[Sequence]
 ) -> list[int]:
-    """Returns the picks that are put off to a later step, because their grammars are out of time."""
-    masks = first_masks(chunks)
+    """Takes each pick's sequence. Returns the picks that must wait, since their grammars are out of time."""
+    masks = first_masks(sequences)
     sampler.mask(masks)
     sampler.sample(picks, logits)
-    unsettled: list[tuple[Follower, int, int]] = []
-    end = 0
-    for chunk in chunks:
-        first, end = end, end + chunk.picks
-        if chunk.sequence.guide and first < end and masks[first] is not None:
-            unsettled.append((chunk.sequence.guide, first, end))
+    unsettled: dict[Follower, slice] = {}
+    for pick, sequence in enumerate(sequences):
+        if sequence.guide and masks[pick] is not None:
+            unsettled.setdefault(sequence.guide, slice(pick, pick + 1 + len(sequence.drafts)))
     put_off = []
-    tokens = sampler.tokens(len(masks)) if unsettled else []
     while unsettled:
-        judged, unsettled, narrowed = unsettled, [], {}
-        for guide, first, end in judged:
-            if not (objection := guide.judge(tokens[first:end])):
+        judged, unsettled, narrowed = unsettled, {}, {}
+        tokens = sampler.tokens(len(masks))
+        for guide, own in judged.items():
+            if not (objection := guide.judge(tokens[own])):
                 continue
             if objection.mask is None:
-                put_off.append(first + objection.pick)
+                put_off.append(own.start + objection.pick)
             else:
-                narrowed[first + objection.pick] = objection.mask
-                unsettled.append((guide, first, end))
+                narrowed[own.start + objection.pick], unsettled[guide] = objection.mask, own
         if narrowed:
             started = time.perf_counter()
             sampler.resample(picks, logits, narrowed)
-            tokens = sampler.tokens(len(masks))
             share = (time.perf_counter() - started) / len(narrowed)
-            for guide, _, _ in unsettled:
+            for guide in unsettled:
                 guide.charge(share)
     return put_off

@@ -26,7 +26,7 @@ from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
 from fastdeploy_lite.request import Finish, Label, Scores, ThinkingEnd, TokenOutput, Vocabulary
-from fastdeploy_lite.sequence import Chunk
+from fastdeploy_lite.sequence import Chunk, Sequence
 from fastdeploy_lite.worker.background_load import load_in_background
 from fastdeploy_lite.worker.graphs import Graphs
 from fastdeploy_lite.worker.guided_sampling import first_masks, sample_within_grammars
@@ -113,12 +113,12 @@ class ModelRunner:
 
     def sample(self, chunks: list[Chunk]) -> list[TokenOutput]:
         """Returns each sequence's token, after those of its drafts that proved right."""
-        sequences = [chunk.sequence for chunk in chunks for _ in range(chunk.picks)]
+        sequences = _by_pick(chunks)
         if not sequences:
             self._sampler.outcomes(1)  # waits for the device: after a step, any block may be given away
             return []
         put_off = sample_within_grammars(
-            self._sampler, self._input.picks, self._logits[self._decoder], chunks
+            self._sampler, self._input.picks, self._logits[self._decoder], sequences
         )
         self._sampler.post_process(self._input.picks, put_off)
         tops = [sequence.request.logprobs for sequence in sequences]
@@ -141,7 +141,7 @@ class ModelRunner:
         """The draft model's sample after each chunk, and its likeliest tokens. No slot's state moves."""
         assert self._draft
         self._run(self._draft, chunks)
-        masks = first_masks(chunks)
+        masks = first_masks(_by_pick(chunks))
         self._sampler.mask(masks)
         self._sampler.sample(self._input.picks, self._logits[self._draft])
         scores = list(filter(None, self._sampler.score(self._logits[self._draft], [rivals] * len(masks))))
@@ -212,3 +212,7 @@ class ModelRunner:
             self._sampler.propose([sequence.tokens[position + 1] for position in positions])
             scores = self._sampler.score(logits, [sequence.request.prompt_logprobs] * len(positions))
             sequence.prompt_scores += filter(None, scores)
+
+
+def _by_pick(chunks: list[Chunk]) -> list[Sequence]:
+    return [chunk.sequence for chunk in chunks for _ in range(chunk.picks)]

@@ -167,6 +167,8 @@ def test_each_format_is_sound(name):
     [
         (closed(a=INTEGER), "{" + " " * 40 + "}"),
         (closed(a=INTEGER), "{\n\n\n}"),
+        (closed(a=INTEGER), "{\n" + " " * 40 + "}"),
+        (closed(a=INTEGER), '{  "a": 1}'),
         ({"properties": {"a": INTEGER}, "additionalProperties": STRING}, '{"a": 1, "a": "x"}'),
         ({"properties": {"a": INTEGER}, "additionalProperties": STRING}, '{"\\u0061": "x"}'),
         (STRING | {"maxLength": 20}, '"' + "x" * 21 + '"'),

@@ -7,6 +7,8 @@ loses that token and all that fail as it did, and the model chooses again. No wh
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
 from fastdeploy_lite.model_executor.guided_decoding.token_masks import Bits, TokenMasks, has, put
@@ -115,7 +117,7 @@ class Cursor:
             if self._try(pick, token):
                 return None
             self._narrowed = self._narrow(self._at(pick), token)
-            return Objection(pick, self._narrowed) if self._narrowed.any() else None
+            return Objection(pick, self._narrowed) if np.count_nonzero(self._narrowed) else None
         except RecursionError:  # unique items that are long and nearly alike
             self._strikes = MOST_STRIKES + 1
             return None
@@ -132,8 +134,8 @@ class Cursor:
         position, text = self._at(pick), self._masks.texts[token]
         if not text:
             onward = position if token in self._ends and position.can_end() else None
-        elif len(text) <= PIECE_BYTES and not self._hurried:
-            onward = position.after(text)
+        elif len(text) <= PIECE_BYTES:
+            onward = self._after(position, text)
         else:
             *_, onward = self._walk(position, text, PIECE_BYTES)
         if onward:
@@ -145,11 +147,14 @@ class Cursor:
         for start in range(0, len(text), size):
             if time.perf_counter() > self._due:
                 raise TimeoutError
-            onward = position.after(text[start : start + size])
-            if not onward or (self._hurried and onward.wanders() and not position.wanders()):
-                yield None
+            yield (onward := self._after(position, text[start : start + size]))
+            if not onward:
                 return
-            yield (position := onward)
+            position = onward
+
+    def _after(self, position: Position, text: bytes) -> Position | None:
+        onward = position.after(text)
+        return None if self._hurried and onward and onward.wanders() and not position.wanders() else onward
 
     def _narrow(self, position: Position, token: int) -> Bits:
         masks, text = self._masks, self._masks.texts[token]
@@ -167,7 +172,7 @@ class Cursor:
             mask &= masks.but_ends
         self._hurried |= refused in ENDINGS
         self._refusals += 1
-        if self._refusals == MOST_REFUSALS or (self._refusals < MOST_REFUSALS and not mask.any()):
+        if self._refusals == MOST_REFUSALS or (self._refusals < MOST_REFUSALS and not np.count_nonzero(mask)):
             mask, self._refusals = masks.single_characters.copy(), MOST_REFUSALS
         for each_exit in self.exits:
             put(mask, each_exit)

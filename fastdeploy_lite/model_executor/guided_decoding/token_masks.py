@@ -66,9 +66,10 @@ class TokenMasks:
         """And going on after it."""
         if not start:
             return np.flatnonzero(self._lengths)
-        tokens: NDArray[np.intp] = self._beginning_with(start[:-1])
-        tokens = tokens[self._bytes[self._starts[tokens] + len(start) - 1] == start[-1]]
-        return tokens.compress(self._lengths[tokens] > len(start))
+        tokens = self._beginning_with(start[:-1])
+        matches = self._bytes[self._starts[tokens] + len(start) - 1] == start[-1]
+        longer: NDArray[np.intp] = tokens[matches & (self._lengths[tokens] > len(start))]
+        return longer
 
     def _count(self, flags: NDArray[np.bool_]) -> NDArray[np.int64]:
         totals = np.concatenate([[0], flags.cumsum()])

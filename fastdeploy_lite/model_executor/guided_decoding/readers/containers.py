@@ -6,18 +6,27 @@ array or an object is its opening bracket and a set of pairs, each of an index o
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from fastdeploy_lite.model_executor.guided_decoding.readers import numbers, strings
 from fastdeploy_lite.model_executor.guided_decoding.readers.strings import Listed, Spelling
-from fastdeploy_lite.model_executor.guided_decoding.tables import Array, Keyword, Number, Object, Places
+from fastdeploy_lite.model_executor.guided_decoding.tables import (
+    NO_LIMIT,
+    Array,
+    Keyword,
+    Number,
+    Object,
+    Places,
+)
 
 Members = dict[Any, Any]  # the values so far, by index or key
 NONE: frozenset[Any] = frozenset()
 OPENERS: dict[type, bytes] = {Array: b"[", Object: b"{"}
 
 
-class Lane(NamedTuple):
+class Lane(Struct, frozen=True, cache_hash=True):
     """One shape that a value may yet turn out to have."""
 
     shape: Any
@@ -38,12 +47,12 @@ def with_member(lane: Lane, key: Any, value: Any) -> Lane:
     if not lane.excluded:
         return lane
     pair = {(key, value)}
-    return lane._replace(excluded=frozenset(rest - pair for rest in lane.excluded if rest >= pair))
+    return Lane(lane.shape, frozenset(rest - pair for rest in lane.excluded if rest >= pair), lane.state)
 
 
 def can_close(lane: Lane, members: Members) -> bool:
-    shape, excluded, state = lane
-    if len(members) < shape.least or NONE in excluded:
+    shape, state = lane.shape, lane.state
+    if len(members) < shape.least or NONE in lane.excluded:
         return False
     if isinstance(shape, Array):
         return not shape.automaton.shortest[state]
@@ -52,7 +61,7 @@ def can_close(lane: Lane, members: Members) -> bool:
 
 def options(places: Places, lane: Lane, members: Members, key: Any) -> Iterator[tuple[Lane, Lane]]:
     """Each lane for the value under a key or index, with the container's own once that is written."""
-    shape, excluded, _ = lane
+    shape, excluded = lane.shape, lane.excluded
     is_array = isinstance(shape, Array)
     for place, state in _item_moves(lane, key) if is_array else _member_moves(lane, members, key):
         onward = Lane(shape, excluded, state)
@@ -66,10 +75,15 @@ def options(places: Places, lane: Lane, members: Members, key: Any) -> Iterator[
 
 def next_keys(places: Places, lane: Lane, members: Members) -> list[Spelling]:
     shape: Object = lane.shape
-    doubtful = {key for rest in lane.excluded for key, _ in rest}
-    dead = {key for key in doubtful if not any(options(places, lane, members, key))}
-    words = tuple(name for name in _open_names(lane, members) if name not in dead)
+    words, dead = tuple(_open_names(lane, members)), set()
+    if lane.excluded:
+        dead = {key for key in _rival_keys(lane) if not any(options(places, lane, members, key))}
+        words = tuple(name for name in words if name not in dead)
     return [*([Listed(words)] if words else []), *(_other_keys(lane, members, dead) if shape.others else ())]
+
+
+def _rival_keys(lane: Lane) -> set[str]:
+    return {key for rest in lane.excluded for key, _ in rest}
 
 
 def _item_moves(lane: Lane, index: int) -> list[tuple[int, int]]:
@@ -80,6 +94,8 @@ def _item_moves(lane: Lane, index: int) -> list[tuple[int, int]]:
 def _spare_members(lane: Lane, members: Members) -> int:
     """How many more it has room for, beside those that it must have."""
     shape: Object = lane.shape
+    if shape.most == NO_LIMIT:
+        return NO_LIMIT
     return (
         shape.most
         - len(members)
@@ -133,7 +149,7 @@ def _dead_ends(places: Places, onward: Lane, members: Members, key: Any) -> froz
     return frozenset(
         value
         for value, rests in rivals.items()
-        if not _can_finish(places, onward._replace(excluded=frozenset(rests)), members | {key: value})
+        if not _can_finish(places, Lane(onward.shape, frozenset(rests), onward.state), members | {key: value})
     )
 
 
@@ -142,14 +158,14 @@ def _can_finish(places: Places, lane: Lane, members: Members) -> bool:
         return True
     if isinstance(lane.shape, Array):
         return any(options(places, lane, members, len(members)))
-    doubtful = {key for rest in lane.excluded for key, _ in rest}
+    doubtful = _rival_keys(lane)
     return any(_other_keys(lane, members, doubtful)) or any(
         any(options(places, lane, members, key)) for key in {*_open_names(lane, members), *doubtful}
     )
 
 
 def _has_value(places: Places, lane: Lane) -> bool:
-    shape, excluded, _ = lane
+    shape, excluded = lane.shape, lane.excluded
     if isinstance(shape, Keyword):
         return shape.text not in excluded
     if isinstance(shape, Number):

@@ -22,12 +22,15 @@ from fastdeploy_lite.model_executor.guided_decoding.tables import Keyword, Numbe
 
 WHITESPACE = b" \n\t\r"
 # Whitespace is bounded, or a model could write it for ever.
-MOST_BREAKS, MOST_LEADING_SPACE, MOST_SPACE, MOST_SPACE_PER_LEVEL = 2, 2, 33, 4
-QUOTE, BACKSLASH, COMMA, COLON, TAB = b'"\\,:\t'
+LAYOUT = re.compile(rb" ?[\r\n]{1,2}(?: *|\t*)")
+MOST_LEADING_SPACE, MOST_SPACE, MOST_SPACE_PER_LEVEL = 2, 33, 4
+QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 CLOSERS = {b"[": ord("]"), b"{": ord("}")}
+NOT_PLAIN = re.compile(rb'["\\\x00-\x1f\x80-\xff]')
 NUMBER_TEXT = re.compile(rb"[-+.\deE]*")
 NUMBER_STARTS = b"-0123456789"
-STARTS: dict[type, bytes] = {Text: b'"', Words: b'"', Number: NUMBER_STARTS, **OPENERS}
+STARTS: dict[type, ByteSet] = {Text: 1 << QUOTE, Words: 1 << QUOTE, Number: byte_set(NUMBER_STARTS)}
+STARTS |= {kind: byte_set(opener) for kind, opener in OPENERS.items()}
 NUMBER_BYTES, EXPONENT_BYTES = byte_set(b"-+.0123456789eE"), byte_set(b"eE")
 BREAKS, SPACES = byte_set(b"\n\r"), byte_set(b" \t")
 UNQUOTED = ALL_BYTES & ~byte_set([*range(32), QUOTE])
@@ -62,7 +65,7 @@ class _Gap(Position):
         space = self.space + data[: len(data) - len(rest)]
         if len(space) > self.point.most_space():
             return None
-        if (breaks := space.count(b"\n")) and (breaks > MOST_BREAKS or not self.point.takes_breaks()):
+        if space != b" " and not (LAYOUT.fullmatch(space) and self.point.takes_breaks()):
             return None
         return self.point.after(rest) if rest else _Gap(self.point, space)
 
@@ -72,7 +75,7 @@ class _Gap(Position):
     def preferred(self, refused: int) -> ByteSet:
         if not self.point.takes_breaks():
             return ~(SPACES | BREAKS)
-        return ~(BREAKS | 1 << TAB) if self.space.strip(b"\t\r\n") else ~BREAKS if self.space else ALL_BYTES
+        return ~BREAKS if self.space else ALL_BYTES
 
     def is_enclosed(self) -> bool:
         return True
@@ -97,6 +100,7 @@ class _Container(_Point):
     indent: int  # the most whitespace between its tokens
     lanes: list[tuple[Lane, Lane]]  # each as `outer` knows it, and as it is now
     members: Members
+    following: _Point | None = None  # kept, since a refused token has it asked for again
 
     def after(self, data: bytes) -> Position | None:
         if data[0] == CLOSERS[self.opener]:
@@ -133,6 +137,10 @@ class _Container(_Point):
         return [origin for origin, lane in self.lanes if containers.can_close(lane, self.members)]
 
     def _next_member(self) -> _Point | None:
+        self.following = self.following or self._find_next_member()
+        return self.following
+
+    def _find_next_member(self) -> _Point | None:
         if self.opener == b"[":
             item = self.value_at(len(self.members))
             return item if item.lanes else None
@@ -201,7 +209,10 @@ class _Value(_Point):
         return _Keyword(self.filled(named, text), text).after(data) if text else None
 
     def next_bytes(self) -> ByteSet:
-        return byte_set(b"".join({STARTS.get(type(shape)) or shape.text[:1] for shape, _, _ in self.lanes}))
+        found = 0
+        for lane in self.lanes:
+            found |= STARTS.get(type(lane.shape)) or 1 << lane.shape.text[0]
+        return found
 
     def most_space(self) -> int:
         return self.container.indent if self.container else MOST_LEADING_SPACE
@@ -277,7 +288,10 @@ class _String(Position):
     partial: bytes = b""  # the start of a character
 
     def after(self, data: bytes) -> Position | None:
-        added, rest = read_quoted(self.partial + data)
+        if self.partial or NOT_PLAIN.search(data):
+            added, rest = read_quoted(self.partial + data)
+        else:
+            added, rest = data.decode(), b""
         text, spellings = self.text + added, self.spellings
         if added:
             spellings = [(lane, moved) for lane, each in spellings if (moved := each.after(text, added))]

@@ -20,6 +20,8 @@ class Listed(Struct, eq=False):
 
     def after(self, text: str, added: str) -> "Listed | None":
         """`text` ends with `added`."""
+        if len(self.words) == 1:
+            return self if self.words[0].startswith(text) else None
         first = bisect_left(self.words, text)
         end = bisect_right(self.words, text, first, key=itemgetter(slice(len(text))))
         return Listed(self.words[first:end]) if first < end else None
@@ -33,7 +35,9 @@ class Listed(Struct, eq=False):
         return index < len(self.words) and ord(self.words[index][len(text)]) < end
 
     def first_bytes(self, text: str) -> ByteSet:
-        return byte_set(word[len(text)].encode()[0] for word in self.words if word != text)
+        return byte_set(
+            each.encode()[0] for each in {word[len(text) : len(text) + 1] for word in self.words} if each
+        )
 
     def room(self, text: str) -> int:
         return NO_LIMIT

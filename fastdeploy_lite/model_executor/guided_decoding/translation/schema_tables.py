@@ -93,8 +93,8 @@ class _Writer:
                 if index < count.start or (tally >= count.least and not bounded):
                     options.append([((), tally)])
                     continue
-                missing = (Term(self._document.opposite(term.schema)),) if bounded else ()
-                options.append([(missing, tally)] + [((term,), tally + 1)] * (tally < count.most))
+                missing: Goal = (Term(self._document.opposite(term.schema)),) if bounded else ()
+                options.append([(missing, tally), ((term,), tally + 1)][: 1 + (tally < count.most)])
             for chosen in product(*options):
                 place = self._place(sum((more for more, _ in chosen), case.item(index)))
                 if place is not None:

@@ -205,3 +205,35 @@ def test_an_agent_completes_a_task_with_two_tools(large, stream):
         "Where is the latest order of the customer Acme?", event_stream_handler=drain if stream else None
     )
     assert (used[0], used[-1]) == ("Acme", "ZX-481") and "Troms" in result.output
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("3e-4", {"type": "number", "minimum": 0, "maximum": 1}),
+        ("19.99", {"type": "number", "multipleOf": 0.01}),
+        (r'"He said \"stop\" and left the room."', TEXT | {"minLength": 20}),
+        (r'"\u001b[0m"', TEXT),
+        ('"how-to-bake-bread-at-home"', TEXT | {"pattern": "^[a-z0-9]+(-[a-z0-9]+)*$", "maxLength": 63}),
+        ('"Zoë"', TEXT | {"pattern": r"^(?!\d)\p{L}+$"}),
+        ('"ann@example.com"', TEXT | {"format": "email", "pattern": r"^[^.].*\.com$"}),
+        ('["rose", "red"]', {"type": "array", "items": TEXT, "uniqueItems": True}),
+    ],
+)
+def test_a_grammar_bends_no_value(large, text, shape):
+    schema = {"type": "object", "properties": {"v": shape}, "required": ["v"]}
+    reply = large.chat(f'Copy this JSON exactly: {{"v": {text}}}', guided_json=schema, max_tokens=40)
+    assert json.loads(reply.choices[0].message.content) == {"v": json.loads(text)}
+
+
+def test_optional_arguments_may_follow_a_required_one(large):
+    parameters = {"properties": dict.fromkeys(["body", "cc", "subject", "to"], TEXT), "required": ["to"]}
+    tools = [{"type": "function", "function": {"name": "send_mail", "parameters": parameters}}]
+    ask = "Mail ann@example.com, cc bo@example.com, subject Hi, body Hello."
+    (call,) = large.chat(ask, tools=tools, max_tokens=70, enable_thinking=False).choices[0].message.tool_calls
+    mail = json.loads(call.function.arguments)
+    assert mail.pop("body").startswith("Hello")
+    assert mail == {"to": "ann@example.com", "cc": "bo@example.com", "subject": "Hi"}

@@ -7,20 +7,21 @@ loses that token and all that fail as it did, and the model chooses again. No wh
 import time
 from collections.abc import Iterator
 
-import numpy as np
-
 from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
-from fastdeploy_lite.model_executor.guided_decoding.token_masks import Bits, TokenMasks, has, put
+from fastdeploy_lite.model_executor.guided_decoding.token_masks import (
+    MOST_REFUSALS,
+    Bits,
+    Refusal,
+    TokenMasks,
+    has,
+)
 from fastdeploy_lite.request import SLOWEST_TOKEN_SECONDS
 from fastdeploy_lite.sequence import Objection
 
-# After this many refusals at one place, the model chooses among single characters.
-MOST_REFUSALS = 48
 PIECE_BYTES = 8  # between looks at the clock
 # One slow token may be the machine's fault, so it takes a few to fail a reply, and quick ones are credited.
 MOST_STRIKES, CREDIT = 3, 1 / 16
-LONGEST_TOKEN = 256
 NO_BYTE = 0  # stands for end-of-text, which is refused where a NUL would be
 ENDINGS = (NO_BYTE, *b"\n}")
 
@@ -37,7 +38,8 @@ class Cursor:
         self._drafts: list[int] = []
         self._ahead: list[tuple[int, Position]] = []  # tokens that are allowed but not yet committed
         self._narrowed: Bits | None = None
-        self._narrowed_pick = self._refusals = 0
+        self._narrowed_pick = 0
+        self._refusals: tuple[Refusal, ...] = ()
         # A model that has tried to end too soon would otherwise make up keys, and never find a required one.
         self._hurried = False
         self._strikes = self._due = 0.0
@@ -79,7 +81,7 @@ class Cursor:
                     del self._drafts[pick:]
                 return objection
             if pick == self._narrowed_pick:
-                self._narrowed, self._refusals = None, 0
+                self._narrowed, self._refusals = None, ()
             if len(self._ahead) <= pick or self._drafts[pick : pick + 1] != [token]:
                 break
         return None
@@ -106,7 +108,7 @@ class Cursor:
 
     def _judge(self, pick: int, token: int) -> Objection | None:
         if pick != self._narrowed_pick:
-            self._narrowed, self._narrowed_pick, self._refusals = None, pick, 0
+            self._narrowed, self._narrowed_pick, self._refusals = None, pick, ()
         # A token that the mask forbids was forced: it is a marker, and not the grammar's to judge.
         if token in self.exits or not has(self.mask, token):
             return None
@@ -116,8 +118,8 @@ class Cursor:
         try:
             if self._try(pick, token):
                 return None
-            self._narrowed = self._narrow(self._at(pick), token)
-            return Objection(pick, self._narrowed) if np.count_nonzero(self._narrowed) else None
+            self._narrow(self._at(pick), token)
+            return None if self._narrowed is None else Objection(pick, self._narrowed)
         except RecursionError:  # unique items that are long and nearly alike
             self._strikes = MOST_STRIKES + 1
             return None
@@ -156,27 +158,20 @@ class Cursor:
         onward = position.after(text)
         return None if self._hurried and onward and onward.wanders() and not position.wanders() else onward
 
-    def _narrow(self, position: Position, token: int) -> Bits:
-        masks, text = self._masks, self._masks.texts[token]
-        *passed, last = [position, *filter(None, self._walk(position, text, 1))][: max(len(text), 1)]
+    def _narrow(self, position: Position, token: int) -> None:
+        text = self._masks.texts[token]
+        *passed, last = [position, *filter(None, self._walk(position, text, 1))][: len(text) or 1]
         refused = text[len(passed)] if text else NO_BYTE
         following = last.next_bytes() & ~(bool(text) << refused)
-        if not passed and self._refusals < MOST_REFUSALS:
+        if not passed and len(self._refusals) < MOST_REFUSALS:
             following &= last.preferred(refused)
-        mask = self.mask & masks.going_on(text[: len(passed)], following)
-        for depth, each in enumerate(passed):
-            mask &= masks.going_on(text[:depth], each.next_bytes())
-        if (room := position.room()) < LONGEST_TOKEN:
-            mask &= masks.fitting(room)
-        if not position.can_end():
-            mask &= masks.but_ends
+        nexts = (*[each.next_bytes() for each in passed], following)
         self._hurried |= refused in ENDINGS
-        self._refusals += 1
-        if self._refusals == MOST_REFUSALS or (self._refusals < MOST_REFUSALS and not np.count_nonzero(mask)):
-            mask, self._refusals = masks.single_characters.copy(), MOST_REFUSALS
-        for each_exit in self.exits:
-            put(mask, each_exit)
-        return mask
+        self._refusals += (Refusal(text[: len(passed)], nexts, position.room(), position.can_end()),)
+        self._narrowed = self._masks.left_after(self._refusals, self.exits)
+        if self._narrowed is None and len(self._refusals) < MOST_REFUSALS:  # what was preferred has failed
+            self._refusals += self._refusals[-1:] * (MOST_REFUSALS - len(self._refusals))
+            self._narrowed = self._masks.left_after(self._refusals, self.exits)
 
     def _begin_work(self) -> float:
         started = time.perf_counter()

@@ -1,6 +1,7 @@
 """Sets of tokens by their text, as the bit masks that the sampler takes."""
 
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,18 @@ from fastdeploy_lite.request import CALL_END, CALL_START, Vocabulary
 Bits = NDArray[np.uint32]
 
 CACHED_MASKS = 1024
+# After this many refusals at one place, the model chooses afresh among single characters.
+MOST_REFUSALS = 48
+LONGEST_TOKEN = 256
+
+
+class Refusal(NamedTuple):
+    """What a refused token shows about the others."""
+
+    passed: bytes  # its text, up to the byte that failed
+    nexts: tuple[ByteSet, ...]  # what may come before each of those bytes, and after the last
+    room: int
+    can_end: bool
 
 
 class TokenMasks:
@@ -36,10 +49,11 @@ class TokenMasks:
         self._leaves_plain_text = self._count(np.isin(self._bytes, list(b'"\\'))) > 0
         ends = np.isin(np.arange(len(texts)), vocabulary.eos_ids)
         self.everything = self._packed((self._lengths > 0) | ends)
-        self.but_ends = self._packed(~ends)
-        self.single_characters = self._packed((self._lengths == 1) | (self._characters == 1) | ends)
-        self.going_on = lru_cache(CACHED_MASKS)(self._going_on)
-        self.fitting = lru_cache(self._fitting)
+        self._but_ends = self._packed(~ends)
+        self._single_characters = self._packed((self._lengths == 1) | (self._characters == 1) | ends)
+        self.left_after = lru_cache(CACHED_MASKS)(self._left_after)
+        self._going_on = lru_cache(CACHED_MASKS)(self._find_going_on)
+        self._fitting = lru_cache(self._find_fitting)
         self._beginning_with = lru_cache(CACHED_MASKS)(self._find_beginning_with)
 
     def longest_at_start(self, text: bytes) -> int | None:
@@ -50,7 +64,24 @@ class TokenMasks:
     def _ids(self) -> dict[bytes, int]:
         return dict(zip(self.texts, range(len(self.texts)), strict=True))
 
-    def _going_on(self, start: bytes, following: ByteSet) -> Bits:
+    def _left_after(self, refusals: tuple[Refusal, ...], exits: tuple[int, ...]) -> Bits | None:
+        """None: no token is left. `exits` always are."""
+        if len(refusals) == MOST_REFUSALS:
+            mask = self._single_characters.copy()
+        else:
+            passed, nexts, room, can_end = refusals[-1]
+            mask = (self.left_after(refusals[:-1], exits) if refusals[1:] else self.everything).copy()  # type: ignore[union-attr]
+            for depth, following in enumerate(nexts):
+                mask &= self._going_on(passed[:depth], following)
+            if room < LONGEST_TOKEN:
+                mask &= self._fitting(room)
+            if not can_end:
+                mask &= self._but_ends
+        for token in exits:
+            mask[0, token >> 5] |= 1 << (token & 31)
+        return mask if mask.any() else None
+
+    def _find_going_on(self, start: bytes, following: ByteSet) -> Bits:
         """All but the tokens that go on from `start` with some other byte."""
         tokens = self._beginning_with(start)
         wanted = np.unpackbits(np.frombuffer(following.to_bytes(32, "little"), np.uint8), bitorder="little")
@@ -58,7 +89,7 @@ class TokenMasks:
         kept[tokens] = wanted[self._bytes[self._starts[tokens] + len(start)]]
         return self._packed(kept)
 
-    def _fitting(self, room: int) -> Bits:
+    def _find_fitting(self, room: int) -> Bits:
         """All but the tokens that would add more characters than that to a JSON string."""
         return self._packed((self._characters <= room) | self._leaves_plain_text)
 
@@ -84,7 +115,3 @@ class TokenMasks:
 
 def has(mask: Bits, token: int) -> bool:
     return bool(mask.item(token >> 5) >> (token & 31) & 1)
-
-
-def put(mask: Bits, token: int) -> None:
-    mask[0, token >> 5] |= 1 << (token & 31)

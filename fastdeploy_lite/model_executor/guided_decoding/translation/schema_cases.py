@@ -106,7 +106,7 @@ class Cases:
                 pending.append((case, nots[1:]))
             if len(settled) > MAX_CASES:
                 break
-        self._document.refuse("oneOf' or 'not", TOO_MANY)
+        self._document.refuse("oneOf", f"or 'not' {TOO_MANY}")
         return [whole]
 
     def _failing(self, case: Case, schema: Any) -> Iterator[tuple[Case, list[Any]]]:
@@ -146,11 +146,19 @@ class Cases:
         if max(least, len(case.required)) > most:
             return False
         for some in (term for term in case.terms if "some" in term.schema):
-            strays = (self._may_be_met(value) for _, value in self.other_members(case))
-            if not (self._names_for(case, some) or any(strays)):
+            key, value = map(some.to, some.schema["some"])
+            if not (self._names_for(case, some) or self._may_have_other(case, (key,), (value,))):
+                return False
+        if least > len(case.required) and not self._may_have_other(case, (), ()):
+            members = (self.member(case, name) for name in case.names)
+            if sum(goal is not None and self._may_be_met(goal) for goal in members) < least:
                 return False
         goals = [self.member(case, name) for name in case.required]
         return None not in goals and all(map(self._may_be_met, filter(None, goals)))
+
+    def _may_have_other(self, case: Case, key: Goal, value: Goal) -> bool:
+        others = self.other_members(case)
+        return any(self.keys(own + key) and self._may_be_met(goal + value) for own, goal in others)
 
     def _may_be_met(self, goal: Goal) -> bool:
         key = frozenset(goal)

@@ -10,9 +10,9 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from fastdeploy_lite.model_executor.guided_decoding.tables import NO_LIMIT
+from fastdeploy_lite.model_executor.guided_decoding.translation.references import References
 from fastdeploy_lite.model_executor.guided_decoding.translation.refusal import UnenforceableError
 from fastdeploy_lite.model_executor.guided_decoding.translation.regex_syntax import parse
 from fastdeploy_lite.model_executor.guided_decoding.translation.string_formats import FORMATS, LONGEST
@@ -93,9 +93,9 @@ class Document:
     """A whole schema. Unless it is `strict`, a keyword that cannot be enforced is ignored."""
 
     def __init__(self, root: Schema, *, strict: bool) -> None:
-        self._root = root
         self._strict = strict
         self._dialect = str(root.get("$schema")) if isinstance(root, dict) else ""
+        self._references = References(root, self._dialect)
         self.integers_have_exponents = "draft-04" not in self._dialect
         self._made: dict[tuple[int, Any], tuple[Any, Core]] = {}
 
@@ -134,13 +134,13 @@ class Document:
         if "contains" in schema:
             least, most = int(schema.get("minContains", 1)), int(schema.get("maxContains", NO_LIMIT))
             core["contains"] = Count(schema["contains"], least, most)
-        if parts := list(self._parts(schema)):
+        if parts := list(self._parts(schema, given)):
             core["allOf"] = parts
         return core
 
-    def _parts(self, schema: dict[str, Any]) -> Iterator[Schema]:
+    def _parts(self, schema: dict[str, Any], given: dict[str, Any]) -> Iterator[Schema]:
         if "$ref" in schema:
-            yield self._resolve(schema["$ref"])
+            yield self._resolve(given)
         yield from schema.get("allOf", [])
         if "const" in schema:
             yield _one_among([schema["const"]])
@@ -177,20 +177,10 @@ class Document:
                 self.refuse(keyword, str(error))
         return kept
 
-    def _resolve(self, reference: str) -> Any:
-        address, _, pointer = reference.partition("#")
-        try:
-            if pointer[:1] not in "/":
-                return next(_named(self._root, "#" + pointer))
-            target = next(_named(self._root, address)) if address else self._root
-            for step in unquote(pointer).split("/")[1:]:
-                target = target[  # type: ignore[index]
-                    int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
-        except (LookupError, StopIteration, TypeError, ValueError):
-            self.refuse("$ref", f"points to {reference[:80]!r}, which is not in this schema")
-            return True
-        return target
+    def _resolve(self, schema: dict[str, Any]) -> Any:
+        if (target := self._references.target(schema)) is None:
+            self.refuse("$ref", f"points to {schema['$ref'][:80]!r}, which is not in this schema")
+        return True if target is None else target
 
     def _exactly_one(self, branches: list[Schema]) -> Core:
         """Tagged branches need not be compared in pairs."""
@@ -224,7 +214,7 @@ class Document:
 
     def _followed(self, schema: Schema) -> dict[str, Any]:
         if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
-            schema = self._resolve(schema["$ref"])
+            schema = self._resolve(schema)
         return self._checked(schema) if isinstance(schema, dict) else {}
 
     def _negate(self, schema: Schema) -> Core:
@@ -305,13 +295,3 @@ def _check(keyword: str, value: Any) -> None:
             parse(pattern)
     if not valid:
         raise UnenforceableError(f"cannot be {str(value)[:40]}")
-
-
-def _named(node: Any, name: str) -> Iterator[Schema]:
-    """The schemas that have this id or anchor."""
-    if isinstance(node, dict):
-        if name in (str(node.get("$id", node.get("id"))).rstrip("#"), f"#{node.get('$anchor')}"):
-            yield node
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from _named(child, name)

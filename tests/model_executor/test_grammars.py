@@ -56,6 +56,7 @@ def assert_sound(schema, count):
         (STRING | {"format": "date-time"}, ["2024-02-29T23:59:00.5+01:00"]),
         (STRING | {"format": "email", "maxLength": 254}, ["a.b@example.co.uk"]),
         (STRING | {"format": "uri", "minLength": 1, "maxLength": 2083}, ["https://example.com/a/b?c=d#e"]),
+        (STRING | {"format": "duration"}, ["PT1H30S", "P1Y2D"]),
         (STRING | {"format": "ipv6"}, ["::1", "fe80::1:2"]),
         (STRING | {"format": "made-up", "title": "t", "x-note": {"not": 1}, "default": 3}, ["a"]),
         (INTEGER | {"minimum": 1.5, "exclusiveMaximum": 1000}, [2, 999]),
@@ -287,8 +288,9 @@ AFTER_PROSE = {"type": "sequence", "elements": [{"type": "any_text"}, {"type": "
         (AFTER_PROSE, "12 and 3", False),
     ],
 )
-def test_a_structural_tag_holds_its_parts_as_they_are_held_alone(frame, text, valid):
+def test_a_structural_tag_holds_its_parts_as_they_are_held_alone(frame, text, valid, capfd):
     assert (text in Language(ConstraintKind.STRUCTURAL_TAG, {"format": frame})) == valid
+    assert "Warning" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

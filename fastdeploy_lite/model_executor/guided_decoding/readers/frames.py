@@ -85,6 +85,7 @@ class _Parser:
     def __init__(self, compiled: Any, holes: int, part_start: Callable[[int], Position]) -> None:
         self._matcher = load_xgrammar().GrammarMatcher(compiled)
         self._mask = np.empty((1, -(-hole_token(holes) // 32)), np.int32)
+        self._tokens = 2 ** hole_token(holes) - 1  # the mask's padding may be set
         self._part_start = part_start
         self.has_holes = holes > 0
         self.root = _Node(None, b"", 0)
@@ -101,7 +102,7 @@ class _Parser:
         if node.allowed is None:
             self._seek(node)
             self._matcher.fill_next_token_bitmask(self._mask)
-            node.allowed = int.from_bytes(self._mask.tobytes(), "little")
+            node.allowed = int.from_bytes(self._mask.tobytes(), "little") & self._tokens
         return node.allowed
 
     def certain(self, node: _Node) -> bytes:

@@ -5,7 +5,7 @@ _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]
 _DATE = rf"((?!0000)\d{{4}}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,12}})?([Zz]|[+-]{_MINUTE})"
-_SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_SPAN = r"T(?=\d)(\d+H)?(\d+M)?(\d+S)?"
 _LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -37,7 +37,7 @@ FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
-    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_SPAN})?|{_SPAN}|\d+W)",
+    "duration": rf"P(?=.)((\d+Y)?(\d+M)?(\d+D)?({_SPAN})?|\d+W)",
     "email": rf"{_ATOM}(\.{_ATOM})*@[a-zA-Z0-9]+((-+|\.)[a-zA-Z0-9]+)*\.[a-zA-Z][a-zA-Z0-9-]*[a-zA-Z0-9]",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
     "ipv4": _IPV4,

@@ -67,8 +67,8 @@ def call(server: Server, body: Json) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--choices", type=int, nargs="+", default=[1, 8, 128])
-    parser.add_argument("--tokens", type=int, default=100)
+    parser.add_argument("--choices", type=int, nargs="+", default=[1, 8, 64, 128])
+    parser.add_argument("--tokens", type=int, default=60)
     options = parser.parse_args()
     server = Server("server", options.url, "{}")
     print("| grammar | n | longest gap, ms | the call |\n|---|---|---|---|")

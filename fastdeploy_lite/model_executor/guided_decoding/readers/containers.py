@@ -26,7 +26,7 @@ NONE: frozenset[Any] = frozenset()
 OPENERS: dict[type, bytes] = {Array: b"[", Object: b"{"}
 
 
-class Lane(Struct, frozen=True, cache_hash=True):
+class Lane(Struct, frozen=True, cache_hash=True, gc=False):
     """One shape that a value may yet turn out to have."""
 
     shape: Any

@@ -1,7 +1,8 @@
 """Follows JSON text through a schema's tables.
 
 JSON's own structure is never in doubt, so there is one stack. Each level has lanes: the shapes that its value
-may still have.
+may still have. There may be thousands, so they are kept out of the garbage collector's sight, and nothing
+here refers back to itself.
 """
 
 import json
@@ -100,7 +101,6 @@ class _Container(_Point):
     indent: int  # the most whitespace between its tokens
     lanes: list[tuple[Lane, Lane]]  # each as `outer` knows it, and as it is now
     members: Members
-    following: _Point | None = None  # kept, since a refused token has it asked for again
 
     def after(self, data: bytes) -> Position | None:
         if data[0] == CLOSERS[self.opener]:
@@ -112,8 +112,8 @@ class _Container(_Point):
         return point and (_onward(_Gap(point), data[1:]) if self.members else point.after(data))
 
     def next_bytes(self) -> ByteSet:
-        point = self._next_member()
-        more = 0 if point is None else 1 << COMMA if self.members else point.next_bytes()
+        first = None if self.members else self._next_member()
+        more = first.next_bytes() if first else bool(self.members) << COMMA
         return more | bool(self._closable()) << CLOSERS[self.opener]
 
     def most_space(self) -> int:
@@ -137,10 +137,6 @@ class _Container(_Point):
         return [origin for origin, lane in self.lanes if containers.can_close(lane, self.members)]
 
     def _next_member(self) -> _Point | None:
-        self.following = self.following or self._find_next_member()
-        return self.following
-
-    def _find_next_member(self) -> _Point | None:
         if self.opener == b"[":
             item = self.value_at(len(self.members))
             return item if item.lanes else None

@@ -13,7 +13,7 @@ from fastdeploy_lite.model_executor.guided_decoding.readers.position import ALL_
 from fastdeploy_lite.model_executor.guided_decoding.tables import ANY, NO_LIMIT, Ranges, Text, Words
 
 
-class Listed(Struct, eq=False):
+class Listed(Struct, eq=False, gc=False):
     """The words that begin with the text so far."""
 
     words: tuple[str, ...]  # sorted
@@ -46,7 +46,7 @@ class Listed(Struct, eq=False):
         return commonprefix([self.words[0], self.words[-1]])[len(text) :]  # noqa: RUF071
 
 
-class Patterned(Struct, eq=False):
+class Patterned(Struct, eq=False, gc=False):
     shape: Text
     states: Iterable[int]
     rivals: tuple[str, ...]  # that it must not equal, and that begin with the text so far

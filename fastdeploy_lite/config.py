@@ -71,6 +71,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     lease_seconds: Annotated[
         float, Meta(gt=0, le=3600), described("how long a prefill node keeps blocks unasked for")
     ] = 30
+    decode_reserve_tokens: Annotated[
+        int, Meta(ge=0), described("the most output that a decode node keeps room for when it admits")
+    ] = 2048
     prefill_peers: Annotated[
         tuple[str, ...], described("addresses or ranges that a decode node may pull from (loopback)")
     ] = ()

@@ -74,6 +74,9 @@ class GenerationFields(Fields):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
 
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_refuse_boolean)] = 0
+    cache_salt: Annotated[Phrase, Field(min_length=1)] | None = None
+
 
 def _as_json(value: Any) -> Any:
     if isinstance(value, type) and issubclass(value, BaseModel):

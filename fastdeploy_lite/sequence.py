@@ -1,71 +1,33 @@
-"""A request inside the engine, and the part of it that one step computes."""
+"""A request as the scheduler keeps it, and the part of it that one step computes."""
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fastdeploy_lite.request import Request, Scores, ThinkingEnd, TokenOutput
-
-Mask = NDArray[np.uint32] | None  # a bit for each token that may come next, or None if any may
-
-
-class Objection(NamedTuple):
-    """To the token sampled at one of a sequence's picks."""
-
-    pick: int
-    mask: Mask  # to sample again with. None: the pick must wait for a later step
-
-
-class Follower(Protocol):
-    """A request's `Guide`, as the layers below it see it."""
-
-    @property
-    def is_ready(self) -> bool: ...
-
-    @property
-    def takes_drafts(self) -> bool: ...
-
-    @property
-    def mask(self) -> Mask: ...
-
-    def fixed_token(self) -> int | None: ...
-
-    def try_draft(self, token: int) -> bool: ...
-
-    def judge(self, tokens: list[int]) -> Objection | None: ...
-
-    def charge(self, seconds: float) -> None: ...
-
-    def follow(self, output: TokenOutput) -> None: ...
-
-
-class Interruption(NamedTuple):
-    """Where a deadline or the client ended thinking, which a reply's tokens cannot tell."""
-
-    reason: ThinkingEnd
-    length: int  # the tokens that were known by then
+from fastdeploy_lite.request import Request, ThinkingEnd
+from fastdeploy_lite.step import Interruption, Mask, Span
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     tokens: list[int]  # all that are known: the prompt, then the output
-    guide: Follower | None = None
     computed: int = 0  # how many of them have keys and values in `blocks`
+    turn: int = 0  # when it came to the front of its call
     slot: int = -1
     slot_filled: bool = False
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # prefix hits at the first admission
-    prompt_scores: list[Scores] = field(default_factory=list)
     drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, for one step
-    followers: dict[int, int] = field(default_factory=dict)  # by the hash of the tokens before each
-    indexed: int = 0  # how many tokens `followers` has taken in
     answer_now: bool = False
     interruption: Interruption | None = None
+
+    @property
+    def call(self) -> tuple[int, int]:
+        """Its priority, and the API call that it is part of."""
+        request = self.request
+        return request.priority, request.id if request.call is None else request.call
 
     def drafted_from(self, start: int) -> list[int]:
         """The tokens and then the drafts, from this position on."""
@@ -81,12 +43,6 @@ class Sequence:
         self.interruption = Interruption(reason, len(self.tokens))
         return True
 
-    @property
-    def unscored(self) -> range:
-        """The prompt positions whose logits are still wanted."""
-        wanted = 0 if self.request.prompt_logprobs is None else len(self.request.prompt) - 1
-        return range(len(self.prompt_scores), wanted)
-
 
 class Chunk(NamedTuple):
     sequence: Sequence
@@ -96,7 +52,6 @@ class Chunk(NamedTuple):
 
     @property
     def picks(self) -> int:
-        """How many of its last rows are sampled from: the last known token's, and each draft's."""
         return max(self.end + 1 - max(len(self.sequence.tokens), self.start + 1), 0)
 
     @property
@@ -104,3 +59,8 @@ class Chunk(NamedTuple):
         """Whether its one row is the token that the last step sampled."""
         sequence = self.sequence
         return not self.admitted and self.start + 1 == len(sequence.tokens) > len(sequence.request.prompt)
+
+    def span(self, mask: Mask = None, scored: tuple[int, int] = (0, 0)) -> Span:
+        sequence, start, end, _ = self
+        tokens = sequence.drafted_from(start) if sequence.drafts else sequence.tokens[start:end]
+        return Span(sequence.slot, start, tokens, self.picks, sequence.blocks.tobytes(), mask, scored)

@@ -21,7 +21,7 @@ from fastdeploy_lite.model_executor.ops.interface import make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
 from fastdeploy_lite.model_executor.self_check import make_picks
-from fastdeploy_lite.worker.model_runner import BITS
+from fastdeploy_lite.worker.weights import BITS
 
 PIECE, BLOCK = 512, 16
 

@@ -86,12 +86,12 @@ def eager_drafts(monkeypatch):
 
     build = Speculator.__init__
 
-    def eager(speculator, runner):
-        build(speculator, runner)
+    def eager(speculator, runner, guides):
+        build(speculator, runner, guides)
         speculator._costs, speculator._draft_costs = fixed(1), fixed(0)
         speculator._ledger.record = lambda *_: None
-        if runner._draft_loader:
-            runner._draft_loader.join()
+        if runner.weights.draft_loader:
+            runner.weights.draft_loader.join()
 
     monkeypatch.setattr(Speculator, "__init__", eager)
 

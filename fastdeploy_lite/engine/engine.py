@@ -8,12 +8,15 @@ from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.guided_decoding.compiler import Compilation, GrammarCompiler
 from fastdeploy_lite.model_executor.guided_decoding.guide import Guide
+from fastdeploy_lite.model_executor.guided_decoding.guides import Guides
 from fastdeploy_lite.model_executor.guided_decoding.token_masks import TokenMasks
 from fastdeploy_lite.model_executor.pre_and_post_process import LOWEST_LOGPROB
 from fastdeploy_lite.request import EngineLimits, EngineStats, Request, TokenOutput
+from fastdeploy_lite.sequence import Chunk
 from fastdeploy_lite.spec_decode.speculator import Speculator
 from fastdeploy_lite.splitwise.lessor import Lessor
 from fastdeploy_lite.splitwise.puller import Puller
+from fastdeploy_lite.step import StepResult
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -30,10 +33,11 @@ class Engine:
         config = runner.config
         self._compiler = GrammarCompiler(config.grammar_timeout)
         self._token_masks = TokenMasks(runner.vocabulary)
-        self._lessor = Lessor(runner, config, host) if config.splitwise_role == "prefill" else None
-        self._puller = Puller(runner) if config.splitwise_role == "decode" else None
-        self._speculator = Speculator(runner) if config.speculates else None
-        self.reset()
+        self._lessor = Lessor(runner.cache, config, host) if config.splitwise_role == "prefill" else None
+        self._puller = Puller(runner.cache) if config.splitwise_role == "decode" else None
+        self._guides = Guides()
+        self._speculator = Speculator(runner, self._guides) if config.speculates else None
+        self.resource_manager = self._new_manager()
         self.limits = EngineLimits(
             runner.max_model_len,
             config.max_num_batched_tokens,
@@ -42,7 +46,7 @@ class Engine:
         )
         logger.info(
             "The cache holds up to %s tokens; max_model_len is %s",
-            f"{runner.num_blocks * config.block_size:,}",
+            f"{runner.cache.blocks * config.block_size:,}",
             f"{runner.max_model_len:,}",
         )
 
@@ -53,9 +57,9 @@ class Engine:
     def reset(self) -> None:
         """Forgets every request and prefix: an interrupted step leaves blocks published but unwritten."""
         self._compiler.abandon_all()
-        self.resource_manager = ResourceManagerV1(
-            self._runner.config, self._runner.num_blocks, self._lessor, self._puller
-        )
+        for request_id in [*self.resource_manager.running, *self.resource_manager.waiting]:
+            self._forget(request_id)
+        self.resource_manager = self._new_manager()
 
     def prepare(self, request: Request) -> Grammars:
         """Starts compiling the request's grammars. `add` waits for any that are not done."""
@@ -67,11 +71,13 @@ class Engine:
     def add(self, request: Request, prepared: Grammars | None = None) -> None:
         """Raises RequestError if a grammar is refused."""
         answer, calls = (each.future.result() if each else None for each in prepared or self.prepare(request))
-        guide = Guide(request, self._token_masks, answer, calls) if answer or calls else None
-        self.resource_manager.add(request, guide)
+        if answer or calls:
+            self._guides[request.id] = Guide(request, self._token_masks, answer, calls)
+        self.resource_manager.add(request)
 
     def abort(self, request_id: int) -> None:
         self.resource_manager.remove(request_id)
+        self._forget(request_id)
 
     def answer_now(self, request_id: int) -> None:
         """Ends the request's thinking at its next step. Harmless if it is not here."""
@@ -81,27 +87,50 @@ class Engine:
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[TokenOutput]:
         """`meanwhile` runs while a GPU computes, and may add and abort requests."""
-        chunks = self.resource_manager.schedule()
-        if not chunks:
+        if chunks := self.resource_manager.schedule():
+            result = self._compute(chunks, meanwhile)
+        else:
+            result = StepResult([], {})
             meanwhile()
             if self.busy:
                 time.sleep(
                     WAIT_SECONDS
                 )  # every request is waiting for its grammar, a transfer or a lease's end
-            return self.resource_manager.commit([])
-        if self._speculator:
-            chunks = self._speculator.extend(chunks, self.resource_manager.lend)
-        self._runner.forward(chunks)
-        meanwhile()
-        outputs = self._runner.sample(chunks)
-        if self._speculator:
-            self._speculator.observe(outputs)
-        return self.resource_manager.commit(outputs)
+        outputs = self.resource_manager.commit(result)
+        for output in outputs:
+            if output.finish:
+                self._forget(output.request_id)
+        return outputs
 
     def stats(self) -> EngineStats:
-        stats = self.resource_manager.stats()
-        stats.draft_ready = not self._runner.building_draft
+        stats, loader = self.resource_manager.stats(), self._runner.weights.draft_loader
+        stats.draft_ready = not (loader and loader.is_alive())
         return stats
+
+    def _compute(self, chunks: list[Chunk], meanwhile: Callable[[], None]) -> StepResult:
+        manager, runner, guides = self.resource_manager, self._runner, self._guides
+        if self._speculator:
+            chunks = self._speculator.extend(chunks, manager.lend)
+        plan = manager.plan(chunks, guides.mask_of, time.monotonic())
+        runner.forward(plan)
+        runner.sample()
+        meanwhile()
+        request_ids = (chunk.sequence.request.id for chunk in chunks)
+        put_off = guides.settle(zip(request_ids, plan.spans, strict=True), runner.resample) if guides else []
+        result = runner.finish(put_off)
+        outputs = guides.follow(result.outputs)
+        if self._speculator:
+            self._speculator.observe(outputs)
+        return StepResult(outputs, result.prompt_scores)
+
+    def _new_manager(self) -> ResourceManagerV1:
+        config, blocks = self._runner.config, self._runner.cache.blocks
+        return ResourceManagerV1(config, blocks, self._lessor, self._puller, self._guides.sits_out)
+
+    def _forget(self, request_id: int) -> None:
+        self._guides.pop(request_id, None)
+        if self._speculator:
+            self._speculator.forget(request_id)
 
     def _warm_up(self) -> float:
         started = time.perf_counter()

@@ -4,6 +4,9 @@ import itertools
 import secrets
 from collections.abc import Sequence
 from functools import lru_cache
+from hashlib import sha256
+
+from msgspec.structs import replace
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import RequestError
@@ -152,6 +155,9 @@ class InputProcessor:
         max_tokens = reply_room(plan.prompt, params, self.max_model_len)
         answer_tokens = params.response_max_tokens or self._config.response_max_tokens
         sampling = self._sampling(params, max_tokens, tools.banned)
+        salt = sha256(params.cache_salt.encode()).digest() if params.cache_salt else bytes(32)
+        # The image encoder has a cache too.
+        tiles = [replace(tile, digest=sha256(salt + tile.digest).digest()) for tile in tiles]
         requests = [
             Request(
                 id=next(self._request_ids),
@@ -170,6 +176,8 @@ class InputProcessor:
                 tool_calls=tools.calls,
                 must_call=tools.required,
                 tiles=tiles,
+                priority=params.priority,
+                salt=salt,
             )
             for choice in range(params.n)
         ]

@@ -1,7 +1,6 @@
 """From logits to committed, labelled tokens. Each running request has a slot of state on the device."""
 
 import codecs
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Buffer, Device, Records
 from fastdeploy_lite.request import Phase, Request, Scores, Vocabulary
-from fastdeploy_lite.sequence import Chunk, Interruption, Mask
+from fastdeploy_lite.step import Interruption, Mask
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 WIDE_SPACES = [each.encode() for each in map(chr, range(0x80, 0x3001)) if each.isspace()]
@@ -92,22 +91,13 @@ class Sampler:
         self._masks = Records(device, np.dtype((np.uint32, -(-len(texts) // 32))), max_picks)
         self._mask_of_pick = Records.of(device, np.full(max_picks, layout.NO_MASK, layout.INDEX))
         self._rows = self._first_rows = [layout.NO_MASK] * max_picks
-        self._uploaded: dict[int, NDArray[np.uint32]] = {}
+        self._uploaded: dict[int, bytes] = {}
         self._markers, self._vocabulary_size = _markers_record(vocabulary), len(texts)
         tables = (Records.of(device, self._markers), Records.of(device, texts))
         self._state = [
             records.buffer
             for records in (*tables, self._slots, self._history, self._outcomes, self._mask_of_pick)
         ]
-
-    def prepare(self, chunks: list[Chunk]) -> None:
-        """Brings the slots up to date before a step."""
-        now = time.monotonic()
-        for sequence, _, _, admitted in chunks:
-            if admitted:
-                self.admit(sequence.slot, sequence.request, sequence.tokens)
-            if (sequence.interrupt_if_due(now) or admitted) and sequence.interruption:
-                self.interrupt(sequence.slot, sequence.interruption)
 
     def admit(self, slot: int, request: Request, tokens: Sequence[int]) -> None:
         """The slot gets the state at the prompt's end; the ops replay any output that `tokens` has."""
@@ -124,12 +114,12 @@ class Sampler:
         self._give({pick: mask for pick, mask in enumerate(masks) if mask is not None}, layout.NO_MASK)
         self._first_rows = self._rows
 
-    def resample(self, picks: Records, logits: Buffer, masks: Mapping[int, NDArray[np.uint32]]) -> None:
+    def resample(self, picks: Records, logits: Buffer, masks: Mapping[int, bytes]) -> None:
         """Samples these picks again, with the same noise, and leaves the others as they are."""
         self._give(masks, layout.SETTLED)
         self.sample(picks, logits)
 
-    def _give(self, masks: Mapping[int, NDArray[np.uint32]], others: int) -> None:
+    def _give(self, masks: Mapping[int, bytes], others: int) -> None:
         distinct = {id(mask): mask for mask in masks.values()}
         places = {key: place for place, key in enumerate(distinct)}
         rows = [others] * len(self._rows)
@@ -137,7 +127,7 @@ class Sampler:
             rows[pick] = places[id(mask)]
         # Masks never change, and most steps have the same one as the last.
         if distinct and list(distinct) != list(self._uploaded):
-            self._masks.write(np.concatenate(list(distinct.values())))
+            self._masks.write(np.frombuffer(b"".join(distinct.values()), np.uint8))
             self._uploaded = distinct
         self._write_rows(rows)
 

@@ -161,6 +161,6 @@ def _check_sampler(ops: NativeOps) -> None:
         _require("post_process_normal", (token == closer, label) == expected)
         _require("score", scores is not None and abs(scores.logprob - logprobs[token]) < 1e-4)
         output.append(token)
-    sampler.mask([np.full((1, -(-VOCABULARY // 32)), 1 << 7, np.uint32)])
+    sampler.mask([np.full((1, -(-VOCABULARY // 32)), 1 << 7, np.uint32).tobytes()])
     sampler.sample(make_picks(ops.device, [(0, 0, len(prompt) + len(output))]), logits)
     _require("grammar mask", sampler.outcomes(1)[0][0] % 32 == 7)

@@ -42,7 +42,7 @@ class Reply:
         return f"{self.name} ({self.given_id[:SHOWN_ID_CHARACTERS]!r})" if self.given_id else self.name
 
     def requests_arrived_at(self, arrived: float) -> list[Request]:
-        return [replace(request, arrived=arrived) for request in self.requests]
+        return [replace(request, arrived=arrived, call=self.requests[0].id) for request in self.requests]
 
     def whole_choices(self, deltas: Iterable[Delta]) -> list[Delta]:
         by_choice: list[list[Delta]] = [[] for _ in self.requests]

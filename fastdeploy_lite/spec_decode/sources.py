@@ -4,9 +4,11 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
-from fastdeploy_lite.model_executor.ops.reference_sampling import waiting_times
+from fastdeploy_lite.model_executor.guided_decoding.guides import Guides
+from fastdeploy_lite.model_executor.sampling_noise import waiting_times
 from fastdeploy_lite.request import Markers, Scores
 from fastdeploy_lite.sequence import Chunk, Sequence
+from fastdeploy_lite.step import StepPlan
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
 # The lengths of match that are looked for, each with a first idea of how often it goes on.
@@ -35,13 +37,18 @@ def _tail(sequence: Sequence, length: int) -> tuple[int, ...]:
 class Repeats:
     """What followed the same tokens last time, in the prompt or the reply."""
 
+    def __init__(self) -> None:
+        # For each request: how many tokens have been taken in, and each by the hash of those before it.
+        self.tables: dict[int, tuple[int, dict[int, int]]] = {}
+
     def guess(self, sequence: Sequence) -> Guess | None:
-        tokens, followers, longest = sequence.tokens, sequence.followers, MATCHES[0][0]
-        for end in range(max(sequence.indexed, len(tokens) - INDEXED_PROMPT_TOKENS), len(tokens)):
+        tokens, longest = sequence.tokens, MATCHES[0][0]
+        indexed, followers = self.tables.get(sequence.request.id) or (0, {})
+        for end in range(max(indexed, len(tokens) - INDEXED_PROMPT_TOKENS), len(tokens)):
             before = tuple(tokens[max(end - longest, 0) : end])
             for length, _ in MATCHES:
                 followers[hash(before[-length:])] = tokens[end]
-        sequence.indexed = len(tokens)
+        self.tables[sequence.request.id] = len(tokens), followers
         tail = _tail(sequence, longest)
         for length, prior in MATCHES:
             if (token := followers.get(hash(tail[-length:]))) is not None:
@@ -69,8 +76,11 @@ class ForcedText:
 class FixedText:
     """What a grammar leaves no choice about. It fixes characters, which the model may cut otherwise."""
 
+    def __init__(self, guides: Guides) -> None:
+        self._guides = guides
+
     def guess(self, sequence: Sequence) -> Guess | None:
-        token = sequence.guide.fixed_token() if sequence.guide else None
+        token = guide.fixed_token() if (guide := self._guides.get(sequence.request.id)) else None
         return None if token is None else Guess(token, "grammar", 0.85)
 
 
@@ -80,13 +90,19 @@ class DraftModel:
     It reads the real model's cache, and writes only positions that the real model then overwrites.
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, guides: Guides) -> None:
         self._runner = runner
+        self._guides = guides
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._runner.weights.draft is not None
 
     def guesses(self, chunks: list[Chunk]) -> list[Guess]:
         """One pass. Each chunk has the rows that the copy has not seen."""
-        guesses = []
-        for chunk, (token, scores) in zip(chunks, self._runner.draft(chunks, RIVALS), strict=True):
+        spans = [chunk.span(self._guides.mask_of(chunk.sequence.request.id)) for chunk in chunks]
+        guesses, plan = [], StepPlan(spans, has_drafts=any(chunk.sequence.drafts for chunk in chunks))
+        for chunk, (token, scores) in zip(chunks, self._runner.draft(plan, RIVALS), strict=True):
             rank = min(int(_lead(chunk.sequence, token, scores) / LEAD_STEP), len(LEAD_PRIORS) - 1)
             guesses.append(Guess(token, ("model", rank), LEAD_PRIORS[rank]))
         return guesses

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from fastdeploy_lite.model_executor.guided_decoding.guides import Guides
 from fastdeploy_lite.request import TokenOutput
 from fastdeploy_lite.sequence import Chunk, Sequence
 from fastdeploy_lite.spec_decode.estimates import Curve, HitRates, Ledger, PassCosts
@@ -38,13 +39,14 @@ class _Draft:
 
 
 class Speculator:
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+    def __init__(self, runner: ModelRunner, guides: Guides) -> None:
+        self._guides = guides
         self._options = runner.config.speculative_config
         self._most_rows = min(runner.max_picks, runner.config.max_num_batched_tokens)
         self._ends = frozenset(runner.vocabulary.eos_ids)
-        self._model = DraftModel(runner)
-        self._sources: list[Source] = [Repeats(), FixedText()]
+        self._model = DraftModel(runner, guides)
+        self._repeats = Repeats()
+        self._sources: list[Source] = [self._repeats, FixedText(guides)]
         if markers := runner.vocabulary.markers:
             self._sources.append(ForcedText(markers))
         warm_up = GPU_WARM_UP if runner.ASYNCHRONOUS else 0
@@ -81,6 +83,9 @@ class Speculator:
             return chunks
         return [chunk._replace(end=chunk.end + len(chunk.sequence.drafts)) for chunk in chunks]
 
+    def forget(self, request_id: int) -> None:
+        self._repeats.tables.pop(request_id, None)
+
     def observe(self, outputs: list[TokenOutput]) -> None:
         """Takes the step's outputs, before they are committed."""
         if not self._drafts:
@@ -107,11 +112,11 @@ class Speculator:
             guesses = [guess for source in self._sources if (guess := source.guess(draft.sequence))]
             draft.guesses.append(guesses)
             draft.choice = max(guesses, key=self._chance) if guesses else None
-        if not any(draft.choice or self._runner.draft_ready for draft in active):
+        if not any(draft.choice or self._model.is_loaded for draft in active):
             return []
         growth = costs.seconds(rows + len(active)) - costs.seconds(rows)
         row_price = max(growth, 0) / len(active) * rate
-        if self._runner.draft_ready:
+        if self._model.is_loaded:
             self._ask_model(active, row_price, rate)
         return [draft for draft in active if self._take(draft, row_price, lend)]
 
@@ -120,7 +125,7 @@ class Speculator:
         asking, chunks, gain = [], [], 0.0
         for draft in active:
             sequence, free = draft.sequence, self._chance(draft.choice)
-            if free < NEARLY * usual and draft.chance * usual > row_price and _may_grow(sequence):
+            if free < NEARLY * usual and draft.chance * usual > row_price and self._may_grow(sequence):
                 asking.append(draft)
                 chunks.append(Chunk(sequence, draft.seen, len(sequence.tokens) + len(sequence.drafts), False))
                 gain += draft.chance * usual - row_price
@@ -138,9 +143,15 @@ class Speculator:
     def _take(self, draft: _Draft, row_price: float, lend: Lend) -> bool:
         sequence, guess = draft.sequence, draft.choice
         draft.chance *= self._chance(guess)
-        if not guess or draft.chance <= row_price or guess.token in self._ends or not _may_grow(sequence):
+        if (
+            not guess
+            or draft.chance <= row_price
+            or guess.token in self._ends
+            or not self._may_grow(sequence)
+        ):
             return False
-        if not lend(sequence) or (sequence.guide and not sequence.guide.try_draft(guess.token)):
+        guide = self._guides.get(sequence.request.id)
+        if not lend(sequence) or (guide and not guide.try_draft(guess.token)):
             return False
         sequence.drafts.append(guess.token)
         return True
@@ -148,9 +159,8 @@ class Speculator:
     def _chance(self, guess: Guess | None) -> float:
         return self._hits.chance(guess.kind, guess.prior) if guess else 0
 
-
-def _may_grow(sequence: Sequence) -> bool:
-    """The real pass adds a token of its own after the drafts."""
-    request = sequence.request
-    room = len(request.prompt) + request.max_tokens - len(sequence.tokens) - len(sequence.drafts)
-    return room > 1 and (not sequence.guide or sequence.guide.takes_drafts)
+    def _may_grow(self, sequence: Sequence) -> bool:
+        """The real pass adds a token of its own after the drafts."""
+        request, guide = sequence.request, self._guides.get(sequence.request.id)
+        room = len(request.prompt) + request.max_tokens - len(sequence.tokens) - len(sequence.drafts)
+        return room > 1 and (not guide or guide.takes_drafts)

@@ -3,7 +3,8 @@
 import secrets
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +16,8 @@ from fastdeploy_lite.splitwise.protocol import Ask, Blocks, BlockStore, Signer, 
 THREADS = 8
 CHUNKS_IN_FLIGHT = 4
 PATIENCE_MILLISECONDS = 3000
+RENEW_SECONDS = 0.5
+NO_BLOCK = bytes(32)
 
 
 class Pull:
@@ -38,6 +41,8 @@ class Puller:
         self._store = store
         self._signer = Signer()
         self._threads = ThreadPoolExecutor(THREADS, "pull")
+        self._renewed_at = 0.0
+        self._renewer = ThreadPoolExecutor(1, "renew")
 
     def start(self, ticket: Ticket, hashes: list[bytes], blocks: list[int], *, release: bool) -> Pull:
         """With `release`, the lease is given up afterwards."""
@@ -46,20 +51,39 @@ class Puller:
             self._threads.submit(self._run, pull, release)
         return pull
 
+    def renew(self, tickets: Callable[[], Iterable[Ticket | None]]) -> None:
+        """Keeps the leases of requests that are still queued. Asking for any block does that."""
+        if (now := time.monotonic()) < self._renewed_at + RENEW_SECONDS:
+            return
+        self._renewed_at, by_node = now, defaultdict(list)
+        for ticket in filter(None, tickets()):
+            by_node[ticket.host, ticket.port].append(ticket)
+        for own in by_node.values():
+            self._renewer.submit(self._renew, own)
+
+    def _renew(self, tickets: list[Ticket]) -> None:
+        with self._connect(tickets[0]) as socket:
+            for ticket in tickets:
+                self._ask(socket, ticket, [NO_BLOCK])
+
+    def _connect(self, ticket: Ticket) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        socket.ipv6, socket.linger, socket.sndhwm = ":" in ticket.host, PATIENCE_MILLISECONDS, 0
+        socket.maxmsgsize = max(chunk_blocks(self._store) * self._store.block_bytes, 2**10)
+        socket.connect(endpoint(ticket.host, ticket.port))
+        return socket
+
     def _run(self, pull: Pull, release: bool) -> None:
         started = time.perf_counter()
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        with socket:
-            try:
-                socket.ipv6, socket.linger = ":" in pull.ticket.host, PATIENCE_MILLISECONDS
-                socket.maxmsgsize = max(chunk_blocks(self._store) * self._store.block_bytes, 2**10)
-                socket.connect(endpoint(pull.ticket.host, pull.ticket.port))
+        try:
+            with self._connect(pull.ticket) as socket:
                 self._fetch(socket, pull)
-            finally:
                 pull.seconds = time.perf_counter() - started
                 pull.cancel()
-            if release:
-                self._ask(socket, pull.ticket, [])
+                if release:
+                    self._ask(socket, pull.ticket, [])
+        finally:
+            pull.cancel()
 
     def _ask(self, socket: zmq.Socket[bytes], ticket: Ticket, hashes: list[bytes]) -> bytes:
         nonce = secrets.token_bytes(16)

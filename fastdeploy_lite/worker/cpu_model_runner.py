@@ -30,8 +30,10 @@ class CPUMemory(MemoryPlan):
 
 class CPUModelRunner(ModelRunner):
     MEMORY = CPUMemory
+    CACHE_LAYOUT = "cpu"
     ASYNCHRONOUS = False
     DRAFTS_BY_DEFAULT = True
+    LOADS_DRAFT_ASIDE = True
     DEFAULT_SEQS = 64
     DEFAULT_BATCHED_TOKENS = 256
 

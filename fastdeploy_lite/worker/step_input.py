@@ -1,6 +1,7 @@
 """A step's rows, picks, places and block lists, in one buffer, so that they reach the device in one copy."""
 
 from array import array
+from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Device, Records
 from fastdeploy_lite.model_executor.ops.interface import Batch
-from fastdeploy_lite.sequence import Chunk
+from fastdeploy_lite.request import Request
+from fastdeploy_lite.step import Span
 
 
 class Limits(NamedTuple):
@@ -38,7 +40,7 @@ class StepInput:
         places = [(layout.PLACE, max_rows)] if placed else []
         parts = [(layout.PICK, max_picks), (layout.ROW, max_rows), *places, (layout.INDEX, max_blocks)]
         self._placed = placed
-        self.first_rows: list[int] = []  # of each chunk
+        self.first_rows: list[int] = []  # of each span
         self.limits: Limits | None = None  # for a device whose ops cannot check their own indices
         self._kernels = device.kernels
         self._host = np.empty(sum(dtype.itemsize * size for dtype, size in parts), np.uint8)
@@ -59,20 +61,20 @@ class StepInput:
         self._host_picks, self._host_rows, self._host_blocks = staging
         self._staging = [staged.view(layout.INDEX) for staged in staging]
 
-    def write(self, chunks: list[Chunk]) -> Batch:
+    def write(self, spans: list[Span], requests: Mapping[int, Request]) -> Batch:
+        """`requests` are by slot."""
         picks, rows, blocks = array("i"), array("i"), array("i")  # flat, since NumPy is slow to read tuples
         self.first_rows.clear()
         row = 0
-        for sequence, start, end, _ in chunks:
+        for span in spans:
             self.first_rows.append(row)
-            known, first_block = len(sequence.tokens), len(blocks)
-            tokens = sequence.drafted_from(start) if sequence.drafts else sequence.tokens[start:end]
-            for position, token in enumerate(tokens, start):
+            first_pick, first_block = span.start + len(span.tokens) - span.picks, len(blocks)
+            for position, token in enumerate(span.tokens, span.start):
                 rows.extend((token, position, first_block))
-                if position + 1 >= known:
-                    picks.extend((row, sequence.slot, position + 1))
+                if position >= first_pick:
+                    picks.extend((row, span.slot, position + 1))
                 row += 1
-            blocks += sequence.blocks
+            blocks.frombytes(span.blocks)
         for staged, values in zip(self._staging, (picks, rows, blocks), strict=True):
             staged[: len(values)] = values
         self.picks.count, self._rows.count, self._blocks.count = (
@@ -85,21 +87,20 @@ class StepInput:
             self._kernels.check_step(
                 *self.limits, *staged_picks, *staged_rows, len(blocks), self._host_blocks
             )
-        has_vision = self._stage_places(chunks) if self._placed else False
+        has_vision = self._stage_places(spans, requests) if self._placed else False
         self._kernels.upload(
             self._host[: self._blocks_start + blocks.itemsize * len(blocks)], self._buffer, 0
         )
         lone_rows = row
         if self.picks.count < row:
-            lone_rows = sum(1 for _ in takewhile(lambda chunk: chunk.end - chunk.start == 1, chunks))
+            lone_rows = sum(1 for _ in takewhile(lambda span: len(span.tokens) == 1, spans))
         return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision)
 
-    def _stage_places(self, chunks: list[Chunk]) -> bool:
+    def _stage_places(self, spans: list[Span], requests: Mapping[int, Request]) -> bool:
         """Returns whether any is part of an image."""
         assert self._placed and self._places
         places = []
-        for sequence, start, end, _ in chunks:
-            tokens = sequence.drafted_from(0) if sequence.drafts else sequence.tokens
-            places += places_of(self._placed, tokens, sequence.request.tiles, start, end)
+        for span in spans:
+            places += places_of(self._placed, span.tokens, requests[span.slot].tiles, span.start)
         self._host_places[: len(places)], self._places.count = places, len(places)
         return any(vision for _, _, _, vision in places)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from fastdeploy_lite.engine import engine as engine_module
 from fastdeploy_lite.inter_communicator import messages
-from fastdeploy_lite.model_executor import pre_and_post_process
 from fastdeploy_lite.request import Label, Phase, Request, Sampling, ThinkingEnd, ThinkingRules
 from tests.gpu.c_device import CDevice
 from tests.gpu.random_model import CLOSE, EOS, TINY, start_engine, write_random_model
@@ -47,7 +47,9 @@ def test_an_interruption_keeps_its_place_through_a_preemption(folder, monkeypatc
         engine = start_engine(CDevice("portable"), folder, num_gpu_blocks_override=blocks)
         replies = [], []
         monkeypatch.setattr(
-            pre_and_post_process, "time", SimpleNamespace(monotonic=lambda: 100 + len(replies[1]))
+            engine_module,
+            "time",
+            SimpleNamespace(perf_counter=float, monotonic=lambda: 100 + len(replies[1])),
         )
         engine.add(thinker(0))
         engine.add(thinker(1, seconds=5 if reason == ThinkingEnd.DEADLINE else None))

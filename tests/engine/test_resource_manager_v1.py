@@ -2,13 +2,16 @@
 
 from collections import Counter
 
-from hypothesis import settings
+import pytest
+from hypothesis import given, settings
+from msgspec import msgpack
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1
 from fastdeploy_lite.request import Finish, Label, Request, ThinkingEnd, TokenOutput
+from fastdeploy_lite.step import StepPlan, StepResult
 
 BLOCK, BLOCKS, SLOTS = 2, 9, 4
 
@@ -26,7 +29,13 @@ def next_tokens(sequence):
 
 
 def outputs_of(chunks):
-    return [output for chunk in chunks if chunk.picks for output in next_tokens(chunk.sequence)]
+    return StepResult(
+        [output for chunk in chunks if chunk.picks for output in next_tokens(chunk.sequence)], {}
+    )
+
+
+def contents(sequence, position):
+    return sequence.request.salt, sequence.drafted_from(0)[: position + 1]
 
 
 def run_step(manager):
@@ -43,15 +52,22 @@ class Traffic(RuleBasedStateMachine):
         )
         self.manager, self.budget = ResourceManagerV1(config, BLOCKS), budget
         self.cache, self.slots, self.owed, self.requests = {}, {}, {}, 0
+        self.passed_over = Counter()
 
     @rule(
         prompts=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=8), max_size=4),
         max_tokens=st.integers(1, 10),
+        one_call=st.booleans(),
+        priority=st.sampled_from([0, 0, 0, 1]),
+        salt=st.sampled_from([bytes(32), b"s" * 32]),
     )
-    def add(self, prompts, max_tokens):
+    def add(self, prompts, max_tokens, one_call, priority, salt):
+        call = self.requests + 1 if one_call else None
         for prompt in prompts:
             self.requests += 1
-            self.manager.add(Request(self.requests, prompt, max_tokens))
+            self.manager.add(
+                Request(self.requests, prompt, max_tokens, call=call, priority=priority, salt=salt)
+            )
             self.owed[self.requests] = max_tokens
 
     @rule(back=st.integers(0, 5))
@@ -73,30 +89,45 @@ class Traffic(RuleBasedStateMachine):
     def step(self, drafts=()):
         chunks = self.manager.schedule()
         assert bool(chunks) == bool(self.owed)
+        self.check_that_no_call_waits_behind_a_larger_one()
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.budget
         chunks = [self.drafted(chunk, drafts) for chunk in chunks]
+        plan = self.manager.plan(chunks, lambda _: None, 0)
+        assert msgpack.decode(msgpack.encode(plan), type=StepPlan) == plan
         for sequence, start, end, admitted in chunks:
             assert start < end
             if admitted:
                 assert len(sequence.blocks) * BLOCK >= len(sequence.tokens)
                 self.slots[sequence.slot] = sequence
             for position in range(start, end):
-                self.cache[sequence.blocks[position // BLOCK], position % BLOCK] = sequence.drafted_from(0)[
-                    : position + 1
-                ]
+                self.cache[sequence.blocks[position // BLOCK], position % BLOCK] = contents(
+                    sequence, position
+                )
         for sequence, _, end, _ in chunks:
             assert self.slots[sequence.slot] is sequence
             for position in range(end):
-                assert (
-                    self.cache[sequence.blocks[position // BLOCK], position % BLOCK]
-                    == sequence.drafted_from(0)[: position + 1]
+                assert self.cache[sequence.blocks[position // BLOCK], position % BLOCK] == contents(
+                    sequence, position
                 )
         outputs = outputs_of(chunks)
         self.manager.commit(outputs)
-        for output in outputs:
+        for output in outputs.outputs:
             self.owed[output.request_id] -= 1
             if output.finish:
                 assert self.owed.pop(output.request_id) == 0
+
+    def check_that_no_call_waits_behind_a_larger_one(self):
+        """Unless the step has no tokens to spare, or a preemption for blocks has just held admissions."""
+        manager = self.manager
+        shares = Counter(sequence.call for sequence in manager.running.values())
+        for first in manager.waiting.firsts():
+            id_, known = first.request.id, len(first.tokens)
+            outranks = not shares[first.call] and any(
+                shares[call] > 1 and call[0] >= first.call[0] for call in shares
+            )
+            is_passed_over = outranks and len(manager.running) == SLOTS and known <= BLOCK * manager.pool.free
+            self.passed_over[id_] = is_passed_over * (self.passed_over[id_] + 1)
+            assert self.passed_over[id_] <= 8
 
     @invariant()
     def every_block_and_request_is_accounted_for(self):
@@ -140,4 +171,90 @@ def test_the_newest_request_is_preempted_and_goes_first_afterwards():
 
 def test_prompts_in_one_step_share_their_prefix():
     chunks = manager_with([1, 2, 3, 4, 5], [1, 2, 3, 4, 6], [1, 2, 3, 4], blocks=9).schedule()
-    assert [(chunk.start, chunk.end) for chunk in chunks] == [(0, 5), (4, 5), (2, 4)]
+    rows = {chunk.sequence.request.id: (chunk.start, chunk.end) for chunk in chunks}
+    assert rows == {0: (0, 5), 1: (4, 5), 2: (2, 4)}
+
+
+def steps_until_done(manager, request_id, meanwhile=lambda step: None, most=400):
+    for step in range(1, most):
+        meanwhile(step)
+        run_step(manager)
+        if request_id not in {*manager.running, *manager.waiting}:
+            return step
+    raise AssertionError("it starved")
+
+
+def busy_manager(blocks=400, **options):
+    config = Config(block_size=BLOCK, max_num_seqs=SLOTS, max_num_batched_tokens=16, **options)
+    return ResourceManagerV1(config, blocks)
+
+
+HOGS = {
+    "many choices": [Request(index, [1] * 5, 40, call=0) for index in range(30)],
+    "many prompts": [Request(index, [index] * 9, 1, call=0) for index in range(300)],
+    "a long prompt": [Request(0, list(range(700)), 1)],
+    "a prompt that waits for blocks": [Request(0, [1] * 200, 200), Request(1, [2] * 650, 1)],
+    "choices that fill the cache": [Request(index, [index] * 264, 2, call=0) for index in range(6)],
+    "a lower priority": [Request(index, [index], 99, priority=1) for index in range(9)],
+}
+
+
+@pytest.mark.parametrize("hog", HOGS)
+@pytest.mark.parametrize("head_start", [1, 15])
+def test_a_small_call_is_served_at_once_behind(hog, head_start):
+    manager = busy_manager()
+    for request in HOGS[hog]:
+        manager.add(request)
+    for _ in range(head_start):
+        run_step(manager)
+    manager.add(Request(-1, [7, 8, 9, 7, 8, 9, 7, 8, 9, 7], 4))
+    assert steps_until_done(manager, -1) <= 5
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 70), st.integers(1, 12), st.integers(1, 9), st.booleans())
+def test_endless_small_calls_starve_no_large_one(large, small, max_tokens, in_pairs):
+    manager = busy_manager(blocks=40)
+
+    def arrive(step):
+        for index in range(3 * step, 3 * step + 3 * (len(manager.waiting) < 9)):
+            manager.add(Request(index, [index] * small, max_tokens, call=3 * step if in_pairs else None))
+        if step == 5:
+            manager.add(Request(-1, [-1] * large, 3))
+
+    for step in range(1, 6):
+        arrive(step)
+        run_step(manager)
+    assert steps_until_done(manager, -1, lambda step: arrive(step + 5)) < 120
+
+
+def test_two_large_calls_share_the_slots_and_then_preempt_no_more():
+    manager = busy_manager()
+    for call in (0, 100):
+        for index in range(call, call + 9):
+            manager.add(Request(index, [index] * 3, 50, call=call))
+        for _ in range(9):
+            run_step(manager)
+    assert sorted(manager.running) == [0, 1, 100, 101] and manager.stats().preemptions == 2
+
+
+def test_long_prompts_with_one_prefix_compute_it_once():
+    manager, rows = busy_manager(), 0
+    for index in range(3):
+        manager.add(Request(index, [1] * 100 + [index] * (9 - 2 * index), 1))
+    while manager.waiting or manager.running:
+        rows += sum(chunk.end - chunk.start for chunk in run_step(manager))
+    assert rows == 100 + 9 + 7 + 5
+
+
+@pytest.mark.parametrize(("reserve", "fails"), [(0, True), (2048, False)])
+def test_a_decode_node_admits_only_with_room_for_the_output_and_never_preempts_for_fairness(reserve, fails):
+    manager = busy_manager(blocks=30, splitwise_role="decode", decode_reserve_tokens=reserve)
+    for index in range(24):
+        manager.add(Request(index, [index] * 4, 20, call=0))
+    run_step(manager)
+    manager.add(Request(-1, [1], 1, priority=-1))
+    run_step(manager)
+    assert not manager.stats().preemptions
+    steps_until_done(manager, 23)
+    assert bool(manager.stats().preemptions) == fails

@@ -136,14 +136,14 @@ def x1(tmp_path_factory):
         """Each of the script's words is a wish, which stands until it has been written."""
         wishes = [token for word in script for token in tokenizer.encode(word)]
 
-        def scripted(chunks):
-            forward(chunks)
-            (chunk,) = chunks
-            if chunk.decodes and wishes and wishes[0] == chunk.sequence.tokens[-1]:
+        def scripted(plan):
+            forward(plan)
+            (span,) = plan.spans
+            if not plan.admissions and wishes and wishes[:1] == span.tokens:
                 wishes.pop(0)
             logits = np.zeros(SIZE + 9, np.float32)
             logits[wishes[0] if wishes else tokenizer.token_id("<|im_end|>")] = 9
-            runner._device.kernels.upload(logits, runner._logits[runner._decoder], 0)
+            runner._device.kernels.upload(logits, runner._logits[runner.weights.decoder], 0)
 
         runner.forward = scripted
         options = {name: fields.pop(name) for name in fields.keys() & Conversation.model_fields}

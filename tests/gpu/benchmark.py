@@ -72,7 +72,7 @@ def sampling_seconds(engine, device):
 
     def sample():
         for picks in islice(steps, 10):
-            runner._sampler.sample(picks, runner._logits[runner._decoder])
+            runner._sampler.sample(picks, runner._logits[runner.weights.decoder])
             runner._sampler.post_process(picks)
 
     return seconds(sample, 3, warm_up=3) / 10

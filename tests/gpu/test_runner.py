@@ -128,14 +128,12 @@ def test_a_decode_step_makes_one_copy_in_and_one_out(gpu, folder):
     ],
 )
 def test_a_step_with_a_bad_index_never_reaches_the_device(gpu, folder, spoil, complaint):
-    calls, seen = count_calls(gpu, "replay"), []
+    calls = count_calls(gpu, "replay")
     engine = start_engine(gpu, folder, max_model_len=64, max_num_seqs=2, num_gpu_blocks_override=8)
-    forward = engine._runner.forward
-    engine._runner.forward = lambda chunks: (seen.extend(chunks), forward(chunks))
     engine.add(Request(0, [7, 8, 9], 20, Sampling(ignore_eos=True)))
     for _ in range(4):
         engine.step()
-    spoil(seen[-1].sequence)
+    spoil(engine.resource_manager.running[0])
     calls.clear()
     with pytest.raises(ValueError, match=f"{complaint} is out of range"):
         engine.step()
@@ -179,11 +177,13 @@ def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder):
             [request.prompt[i : i + 16] for i in range(0, 64, 16)], chained_hash, initial=bytes(32)
         )
     )[1:]
-    pool, host = target.resource_manager.pool, np.empty(4 * source._runner.block_bytes, np.uint8)
+    pool, host = target.resource_manager.pool, np.empty(4 * source._runner.cache.block_bytes, np.uint8)
     held = pool.acquire((), 8)
     blocks = [held[index] for index in (5, 6, 0, 3)]
-    source._runner.copy_blocks(source.resource_manager.pool.cached_prefix(hashes), host, to_device=False)
-    target._runner.copy_blocks(blocks, host, to_device=True)
+    source._runner.cache.copy_blocks(
+        source.resource_manager.pool.cached_prefix(hashes), host, to_device=False
+    )
+    target._runner.cache.copy_blocks(blocks, host, to_device=True)
     for block, digest in zip(blocks, hashes, strict=True):
         pool.publish(block, digest)
     pool.release(held)

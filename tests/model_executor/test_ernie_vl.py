@@ -71,7 +71,7 @@ def our_logits(ops_for, folder):
     for start in range(0, len(TOKENS), CHUNK):
         end = min(start + CHUNK, len(TOKENS))
         batch = make_batch(ops.device, (TOKENS[start:end], start, range(8)))
-        batch = with_places(ops.device, batch, places_of(config.vision, TOKENS, TILES, start, end))
+        batch = with_places(ops.device, batch, places_of(config.vision, TOKENS[start:end], TILES, start))
         images = [(at - start, row[None]) for at, row in embeddings.items() if start <= at < end]
         picks = make_picks(ops.device, [(row, 0, 0) for row in range(end - start)])
         pieces.append(ops.read(decoder.logits(picks, decoder.forward(batch, caches, images)), picks.count))

@@ -23,7 +23,7 @@ from fastdeploy_lite.request import (
     Vocabulary,
 )
 from fastdeploy_lite.sampling_params import SamplingParams
-from fastdeploy_lite.sequence import Interruption
+from fastdeploy_lite.step import Interruption
 from tests.support.thinking_rules import expected_reply
 
 TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"", b""]

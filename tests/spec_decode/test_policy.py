@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from fastdeploy_lite.config import Config
+from fastdeploy_lite.model_executor.guided_decoding.guides import Guides
 from fastdeploy_lite.request import (
     Finish,
     Label,
@@ -30,9 +31,9 @@ def speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds):
     def seconds(rows):
         return max(1, rows / free_rows)
 
-    def draft(chunks, _):
-        clock.now += draft_seconds * seconds(len(chunks)) * rng.uniform(0.95, 1.05)
-        tokens = [chunk.end if rng.random() < acceptance else -rng.randrange(1, 10**9) for chunk in chunks]
+    def draft(plan, _):
+        clock.now += draft_seconds * seconds(len(plan.spans)) * rng.uniform(0.95, 1.05)
+        tokens = [span.end if rng.random() < acceptance else -rng.randrange(1, 10**9) for span in plan.spans]
         return [(token, Scores(0, [token, -1], [0, -1])) for token in tokens]
 
     runner = SimpleNamespace(
@@ -40,10 +41,10 @@ def speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds):
         max_picks=64,
         ASYNCHRONOUS=False,
         vocabulary=Vocabulary([], (), None),
-        draft_ready=True,
+        weights=SimpleNamespace(draft=True),
         draft=draft,
     )
-    policy = speculator.Speculator(runner)
+    policy = speculator.Speculator(runner, Guides())
     sequences = [
         Sequence(Request(index, [0], 10**6, Sampling(temperature=0)), [0, 1]) for index in range(streams)
     ]

@@ -94,7 +94,7 @@ def test_there_is_no_draft_model_when_memory_is_short(thinking_model, monkeypatc
     free = iter([700e6])
     monkeypatch.setattr(CPUModelRunner.MEMORY, "free_bytes", lambda _: int(next(free, left)))
     engine = LLM(thinking_model, **options)._engine
-    assert engine.stats().draft_ready and not engine._runner.draft_ready
+    assert engine.stats().draft_ready and not engine._runner.weights.draft
 
 
 def test_the_gauge_comes_to_say_that_the_draft_model_is_built(server):

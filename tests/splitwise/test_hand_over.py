@@ -107,7 +107,7 @@ def test_completions_and_other_routes_go_through(server, prefill, decode, router
     echoed = [each.complete(prompts[0], echo=True, logprobs=1).choices[0] for each in (router, server)]
     routed, direct = (np.float32(choice.logprobs.token_logprobs[1:]).tolist() for choice in echoed)
     assert routed == direct and echoed[0].text == echoed[1].text
-    for bad in ({"guided_json": {"not": {}}}, {"reasoning_max_tokens": -5}):
+    for bad in ({"guided_json": {"unevaluatedItems": False}}, {"reasoning_max_tokens": -5}):
         with pytest.raises(openai.BadRequestError):
             router.chat(story(), **bad)
     assert_no_block_is_held(prefill, decode)
@@ -142,7 +142,9 @@ def test_the_first_token_may_end_the_reply_in_either_role(request, role):
 
 @pytest.fixture(scope="module")
 def tiny(thinking_model):
-    with node(thinking_model, "decode", "--num-gpu-blocks-override", 14) as server:
+    with node(
+        thinking_model, "decode", "--num-gpu-blocks-override", 14, "--decode-reserve-tokens", 0
+    ) as server:
         yield server
 
 
@@ -196,8 +198,8 @@ def test_a_lease_that_is_never_pulled_expires_and_one_pulled_twice_is_harmless(s
 
 def test_a_refused_call_ends_its_own_lease_and_no_other(prefill, decode):
     def refuse(**fields):
-        with pytest.raises(openai.BadRequestError, match="keyword 'not'"):
-            decode.chat(refused, guided_json={"not": {}}, **fields)
+        with pytest.raises(openai.BadRequestError, match="keyword 'unevaluatedItems'"):
+            decode.chat(refused, guided_json={"unevaluatedItems": False}, **fields)
 
     kept, refused = user(story()), user(story())
     refuse()  # so that no lease waits for the compiler to start

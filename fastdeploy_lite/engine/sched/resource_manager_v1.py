@@ -3,10 +3,17 @@
 Decoding, chunked prefill, a prefix hit, a hand-over and the recompute after a preemption are that one case.
 """
 
-from collections import OrderedDict
+import heapq
+from collections.abc import Callable
 
-from fastdeploy_lite.cache_manager.block_pool import BlockPool, chained_hash
+from msgspec.structs import replace
+
+from fastdeploy_lite.cache_manager.block_pool import BlockPool
 from fastdeploy_lite.config import Config
+from fastdeploy_lite.engine.sched.fairness import Shares
+from fastdeploy_lite.engine.sched.placement import Placement
+from fastdeploy_lite.engine.sched.prompt_scores import PromptScores
+from fastdeploy_lite.engine.sched.queue import Queue
 from fastdeploy_lite.request import (
     EngineStats,
     Finish,
@@ -16,36 +23,52 @@ from fastdeploy_lite.request import (
     ThinkingEnd,
     TokenOutput,
 )
-from fastdeploy_lite.sequence import Chunk, Follower, Sequence
+from fastdeploy_lite.sequence import Chunk, Sequence
 from fastdeploy_lite.splitwise.lessor import Lessor
 from fastdeploy_lite.splitwise.puller import Pull, Puller
+from fastdeploy_lite.step import Admission, Mask, StepPlan, StepResult
 
 
 class ResourceManagerV1:
     def __init__(
-        self, config: Config, num_blocks: int, lessor: Lessor | None = None, puller: Puller | None = None
+        self,
+        config: Config,
+        num_blocks: int,
+        lessor: Lessor | None = None,
+        puller: Puller | None = None,
+        sits_out: Callable[[int], bool] = lambda _: False,
     ) -> None:
-        """A prefill node has a `lessor`, and a decode node a `puller`."""
+        """A prefill node has a `lessor`, and a decode node a `puller`. `sits_out` takes a request's id."""
         self._config = config
         self._lessor = lessor
         self._puller = puller
+        self._sits_out = sits_out
+        self._recomputes = config.splitwise_role != "decode"
         self.pool = BlockPool(num_blocks)
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._placement = Placement(config, self.pool)
+        self.waiting = Queue()
         self.running: dict[int, Sequence] = {}  # oldest first
+        self._shares = Shares()
+        self._scores = PromptScores()
         self._pulls: dict[Sequence, Pull] = {}
         self._borrowers: set[Sequence] = set()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._failures: list[TokenOutput] = []
         self._stats = EngineStats()
+        self._chunks: dict[Sequence, Chunk] = {}  # of the step that is being scheduled
+        self._budget = 0
 
-    def add(self, request: Request, guide: Follower | None = None) -> None:
-        self.waiting[request.id] = Sequence(request, request.prompt, guide)
+    def add(self, request: Request) -> None:
+        self.waiting.add(Sequence(request, request.prompt))
+        self._scores.add(request)
 
     def remove(self, request_id: int) -> None:
         """Harmless if the request has already ended."""
+        self._scores.pop(request_id, None)
         if sequence := self.running.get(request_id):
             self._vacate(sequence)
-        elif sequence := self.waiting.pop(request_id, None):
+        elif sequence := self.waiting.get(request_id):
+            self.waiting.remove(sequence)
             self.decline(sequence.request)
 
     def decline(self, request: Request) -> None:
@@ -56,54 +79,69 @@ class ResourceManagerV1:
     def schedule(self) -> list[Chunk]:
         while self._lessor is not None and self._lessor.returned:
             self.pool.release(self._lessor.returned.popleft())
-        chunks: list[Chunk] = []
-        budget = self._config.max_num_batched_tokens
+        if self._puller and self.waiting:
+            self._puller.renew(lambda: {each.request.pull for each in self.waiting.firsts()})
         preemptions = self._stats.preemptions
-        for sequence in list(self.running.values()):
-            if not budget or sequence.request.id not in self.running:
-                break
-            if self._is_ready(sequence) and self._grow(sequence):
-                chunks.append(chunk := self._next_chunk(sequence, budget))
-                budget -= chunk.end - chunk.start
-        while budget and self.waiting and self._free_slots and self._stats.preemptions == preemptions:
-            sequence = next(iter(self.waiting.values()))
-            if not self._admit(sequence):
-                break
-            if self._is_ready(sequence):
-                chunks.append(chunk := self._next_chunk(sequence, budget))
-                budget -= chunk.end - chunk.start
-        return chunks
+        ready = [each for each in list(self.running.values()) if self._is_ready(each) and self._grow(each)]
+        # After a preemption for blocks, a newcomer would only cause the next.
+        entrants = self._entrants() if self.waiting and preemptions == self._stats.preemptions else []
+        self._chunks, self._budget = {}, self._config.max_num_batched_tokens
+        behind = []
+        for sequence in ready:
+            if sequence.slot >= 0 and len(sequence.tokens) - sequence.computed > 1:
+                behind.append(sequence)
+            elif sequence.slot >= 0 and self._budget:
+                self._spend(sequence, 1)
+        if behind or entrants:
+            self._share_out(list(dict.fromkeys(behind + entrants)))
+        return list(self._chunks.values())
+
+    def plan(self, chunks: list[Chunk], mask_of: Callable[[int], Mask], now: float) -> StepPlan:
+        """For the scheduled chunks, with any drafts added."""
+        spans, admissions, interruptions = [], [], {}
+        for chunk in chunks:
+            sequence, request = chunk.sequence, chunk.sequence.request
+            unscored = self._scores.missing(request)
+            spans.append(chunk.span(mask_of(request.id), (unscored.start, min(unscored.stop, chunk.end))))
+            if chunk.admitted:
+                plain = replace(request, answer_format=None, tool_calls=None)
+                admissions.append(Admission(sequence.slot, plain, sequence.tokens.copy()))
+            if (sequence.interrupt_if_due(now) or chunk.admitted) and sequence.interruption:
+                interruptions[sequence.slot] = sequence.interruption
+        return StepPlan(spans, admissions, interruptions, any(chunk.sequence.drafts for chunk in chunks))
 
     def lend(self, sequence: Sequence) -> bool:
         """Finds a position for one more draft token until `commit`. A draft preempts nobody."""
-        if len(sequence.tokens) + len(sequence.drafts) == len(sequence.blocks) * self._config.block_size:
-            if (blocks := self.pool.acquire((), 1)) is None:
-                return False
-            sequence.blocks.extend(blocks)
         self._borrowers.add(sequence)
-        return True
+        return self._placement.extend(sequence, len(sequence.tokens) + len(sequence.drafts) + 1)
 
-    def commit(self, outputs: list[TokenOutput]) -> list[TokenOutput]:
+    def commit(self, result: StepResult) -> list[TokenOutput]:
         """Returns the outputs, and the failure of any request that a decode node has preempted."""
-        for output in outputs:
+        for request_id, scores in result.prompt_scores.items():
+            self._scores.get(request_id, []).extend(scores)
+        for output in result.outputs:
             sequence = self.running.get(output.request_id)
             if sequence is None:  # aborted during the step
                 continue
             known = len(sequence.tokens)
             if known == len(sequence.request.prompt):
-                output.prompt = PromptReport(sequence.cached_tokens or 0, sequence.prompt_scores)
+                scores = self._scores.pop(output.request_id, [])
+                output.prompt = PromptReport(sequence.cached_tokens or 0, scores)
                 output.thinking_end = output.thinking_end or sequence.request.thinking_end
             if sequence.computed < known:  # the last token was a draft, and proved right
-                self._advance(sequence, known)
+                self._placement.advance(sequence, known)
                 self._stats.accepted_drafts += 1
             sequence.tokens.append(output.token)
             if output.finish:
                 self._lease_out(sequence)
                 self._vacate(sequence)
         while self._borrowers:
-            self._settle(self._borrowers.pop())
+            sequence = self._borrowers.pop()
+            self._stats.drafts += len(sequence.drafts)
+            sequence.drafts.clear()
+            self._placement.trim(sequence)
         failures, self._failures = self._failures, []
-        return outputs + failures
+        return result.outputs + failures
 
     def stats(self) -> EngineStats:
         stats = self._stats
@@ -112,42 +150,148 @@ class ResourceManagerV1:
         stats.leases = len(self._lessor or ())
         return stats
 
-    def _settle(self, sequence: Sequence) -> None:
-        self._stats.drafts += len(sequence.drafts)
-        sequence.drafts.clear()
-        used = self._config.blocks_for(sequence.computed)
-        self.pool.release(sequence.blocks[used:])
-        del sequence.blocks[used:]
+    def _entrants(self) -> list[Sequence]:
+        """Those that have pushed their way in, and those that the free slots are for."""
+        may_push = self._recomputes and bool(self.running)
+        last_rank = max(map(self._shares.rank, self.running.values())) if may_push else ()
+        pushed: list[Sequence] = []
+        entitled: list[Sequence] = []
+        for sequence in sorted(self.waiting.firsts(), key=lambda each: (self._shares.rank(each), each.turn)):
+            has_slot = len(self._free_slots) > len(entitled)
+            outranks = self._shares.rank(sequence) < last_rank
+            if outranks and self._push_in(sequence, needs_slot=not has_slot):
+                pushed.append(sequence)
+            elif has_slot:
+                entitled.append(sequence)
+            elif not outranks:
+                break
+        return [each for each in pushed if each.slot >= 0] + entitled
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Takes blocks for every known token at once, so a prompt that starts can also finish."""
-        request, size = sequence.request, self._config.block_size
-        # A call's choices take turns, so that later ones find the first one's blocks in the prefix cache.
+    def _push_in(self, sequence: Sequence, *, needs_slot: bool) -> bool:
+        """If it lacks room that lower ranks can give, they are preempted and it is admitted."""
+        if (hits := self._hits(sequence)) is None:
+            return False
+        spare, victims = self._placement.spare_after(sequence, hits, ()), []
+        for victim in (
+            self._shares.yielding_to(sequence, self.running.values()) if needs_slot or spare < 0 else ()
+        ):
+            victims.append(victim)
+            if spare + self._placement.freed_by(victims, hits) >= 0:
+                for each in victims:
+                    each.turn = 0  # or it would soon be the eldest, and take the room back
+                    self._preempt(each)
+                self._admit(sequence, hits)
+                return True
+        return False
+
+    def _share_out(self, contenders: list[Sequence]) -> None:
+        """Half of what decoding leaves goes to the eldest, so nothing starves, and the rest to those that
+        need least. A waiting request is admitted when its tokens are due."""
+        unadmitted = {each for each in contenders if each.slot < 0}
+        blocked: Sequence | None = None
+
+        def entry(sequence: Sequence) -> tuple[tuple[int, int], int, int, Sequence]:
+            return (
+                self._shares.rank(sequence),
+                len(sequence.tokens) - sequence.computed,
+                sequence.turn,
+                sequence,
+            )
+
+        def serve(sequence: Sequence, tokens: int) -> bool:
+            nonlocal blocked
+            if sequence in unadmitted:
+                unadmitted.remove(sequence)
+                if (
+                    sequence is not self.waiting.first_of(sequence.call)
+                    or (hits := self._hits(sequence)) is None
+                ):
+                    return False
+                if not self._has_room(sequence, hits, blocked):
+                    blocked = blocked or sequence
+                    return False
+                self._admit(sequence, hits)
+                if len(self._free_slots) > len(unadmitted) and (
+                    next_up := self.waiting.first_of(sequence.call)
+                ):
+                    unadmitted.add(next_up)
+                    heapq.heappush(heap, entry(next_up))
+            if sequence.slot < 0 or not self._is_ready(sequence):
+                return False
+            self._spend(sequence, tokens)
+            return True
+
+        heap: list[tuple[tuple[int, int], int, int, Sequence]] = []
+        first_priority = min(each.request.priority for each in contenders)
+        for sequence in sorted(contenders, key=lambda each: each.turn):
+            is_due = self._budget and sequence.request.priority == first_priority
+            if is_due and serve(sequence, (self._budget + 1) // 2):
+                break
+        heap += map(entry, contenders)
+        heapq.heapify(heap)
+        while heap and self._budget:
+            serve(heapq.heappop(heap)[-1], self._budget)
+
+    def _spend(self, sequence: Sequence, tokens: int) -> None:
+        """Blocks are published before they are computed: each layer writes all of a step's keys before it
+        reads any, so a later request in this very step, such as another choice, can share them."""
+        known = len(sequence.tokens)
+        if not (chunk := self._chunks.get(sequence)):
+            start = min(sequence.computed, known - 1)  # a pick that was put off is computed again
+            chunk, sequence.slot_filled = Chunk(sequence, start, start, not sequence.slot_filled), True
+        end = min(known, chunk.end + tokens)
+        self._budget -= end - chunk.end
+        self._placement.advance(sequence, end)
+        self._chunks[sequence] = Chunk(sequence, chunk.start, end, chunk.admitted)
+
+    def _reusable(self, sequence: Sequence) -> int:
+        """A hit yields no logits, so it stops short of the first position whose logits are needed."""
+        unscored = self._scores.missing(sequence.request)
+        return (unscored.start if unscored else len(sequence.tokens) - 1) // self._config.block_size
+
+    def _hits(self, sequence: Sequence) -> list[int] | None:
+        """None: it had better wait, since a running request is about to do some of its work."""
+        request, running = sequence.request, self.running.values()
         if request.pull and any(pull.ticket == request.pull for pull in self._pulls.values()):
-            return False
-        # A hit yields no logits, so it stops short of the first position whose logits are needed.
-        reusable = (sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1) // size
-        hits = (
-            self.pool.cached_prefix(self._hashes(sequence, 0, reusable))
-            if self._config.enable_prefix_caching
-            else []
-        )
-        blocks = self.pool.acquire(hits, self._config.blocks_for(len(sequence.tokens)) - len(hits))
-        if blocks is None:
-            return False
-        sequence.blocks.extend(blocks)
-        sequence.computed = len(hits) * size
+            return None
+        if self._scores.missing(request) and any(
+            self._scores.are_shared(request, o.request) for o in running
+        ):
+            return None
+        hits = self._placement.hits(sequence, most := self._reusable(sequence))
+        return None if len(hits) < most and self._placement.is_coming(sequence, len(hits), running) else hits
+
+    def _has_room(self, sequence: Sequence, hits: list[int], blocked: Sequence | None) -> bool:
+        """It may pass one that waits for blocks, if that will still fit when those before it have ended."""
+        running = self.running.values()
+        spare = self._placement.spare_after(sequence, hits, running)
+        if spare < 0 or not blocked or sequence.request.priority < blocked.request.priority:
+            return spare >= 0
+        later = [each for each in running if each.turn > blocked.turn]
+        to_come = self._placement.freed_by((each for each in running if each.turn < blocked.turn), hits)
+        blocked_needs = self.pool.free - self._placement.spare_after(blocked, [], ())
+        return self._placement.spare_after(sequence, hits, later) + to_come >= blocked_needs
+
+    def _admit(self, sequence: Sequence, hits: list[int]) -> None:
+        """Takes blocks for every known token at once, so a prompt that starts can also finish."""
+        request, missing = sequence.request, range(len(hits), self._reusable(sequence))
+        self._placement.extend(sequence, len(sequence.tokens), hits)
+        sequence.computed = len(hits) * self._config.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             sequence.tokens = sequence.tokens.copy()  # choices share their prompt for as long as they wait
         sequence.slot, sequence.slot_filled = self._free_slots.pop(), False
-        self.running[request.id] = self.waiting.pop(request.id)
+        self.waiting.remove(sequence)
+        self.running[request.id] = sequence
+        self._shares.count(sequence, 1)
         if self._puller and request.pull:
-            missing = self._hashes(sequence, len(hits), reusable), blocks[len(hits) : reusable]
-            self._pulls[sequence] = self._puller.start(request.pull, *missing, release=request.ends_lease)
+            hashes = self._placement.hashes(sequence, missing.start, missing.stop)
+            blocks = sequence.blocks[missing.start : missing.stop].tolist()
+            self._pulls[sequence] = self._puller.start(
+                request.pull, hashes, blocks, release=request.ends_lease
+            )
         elif self._puller:
-            self._stats.missed_blocks += reusable - len(hits)
-        return True
+            self._stats.missed_blocks += len(missing)
 
     def _is_ready(self, sequence: Sequence) -> bool:
         """Not while its blocks are on their way, or its grammar is out of time."""
@@ -158,70 +302,40 @@ class ResourceManagerV1:
             self._stats.pulled_blocks += pull.count
             self._stats.missed_blocks += len(pull.blocks) - pull.count
             self._stats.pull_seconds += pull.seconds if pull.count else 0
-            self._advance(sequence, sequence.computed + pull.count * self._config.block_size)
-        return not sequence.guide or sequence.guide.is_ready
+            self._placement.advance(sequence, sequence.computed + pull.count * self._config.block_size)
+        return sequence.slot >= 0 and not self._sits_out(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for the newest tokens by preempting the newest requests, perhaps this one."""
+        """Finds room for the newest tokens by preempting those that rank last, perhaps this one."""
         if len(sequence.tokens) <= len(sequence.blocks) * self._config.block_size:
             return True
-        missing = self._config.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        while (blocks := self.pool.acquire((), missing)) is None:
-            newest = next(reversed(self.running.values()))
-            self._preempt(newest)
-            if newest is sequence:
-                return False
-        sequence.blocks.extend(blocks)
-        return True
-
-    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        # If a grammar put the last pick off, its row is computed again.
-        start, admitted = min(sequence.computed, len(sequence.tokens) - 1), not sequence.slot_filled
-        sequence.slot_filled = True
-        # Blocks are published before they are computed: each layer writes all of a step's keys before it
-        # reads any, so a later request in this very step, such as another choice, can share them.
-        self._advance(sequence, min(len(sequence.tokens), start + budget))
-        return Chunk(sequence, start, sequence.computed, admitted)
-
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        first, last = sequence.computed // self._config.block_size, computed // self._config.block_size
-        sequence.computed = computed
-        if last > first and self._config.enable_prefix_caching:
-            for index, digest in enumerate(self._hashes(sequence, first, last), first):
-                self.pool.publish(sequence.blocks[index], digest)
-
-    def _hashes(self, sequence: Sequence, first: int, last: int) -> list[bytes]:
-        hashes, size = sequence.block_hashes, self._config.block_size
-        for index in range(len(hashes), last):
-            tokens = sequence.tokens[index * size : (index + 1) * size]
-            images = b"".join(tile.digest for tile in sequence.request.tiles if tile.start // size == index)
-            hashes.append(chained_hash(hashes[-1] if hashes else bytes(32), tokens, images))
-        return hashes[first:last]
+        while sequence.slot >= 0 and not self._placement.extend(sequence, len(sequence.tokens)):
+            running = self.running.values()
+            self._preempt(self._shares.last_ranked(running) if self._recomputes else next(reversed(running)))
+        return sequence.slot >= 0
 
     def _lease_out(self, sequence: Sequence) -> None:
         full = len(sequence.request.prompt) // self._config.block_size
         if self._lessor is not None and sequence.request.lease and full:
             held = self.pool.acquire(sequence.blocks[:full], 0) or []
-            self._lessor.grant(sequence.request.lease, self._hashes(sequence, 0, full), held)
+            self._lessor.grant(sequence.request.lease, self._placement.hashes(sequence, 0, full), held)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
         self._stats.preemptions += 1
-        request_id = sequence.request.id
-        if self._config.splitwise_role == "decode":
-            # A recompute is a prefill, and would stall every other stream: what this role exists to avoid.
+        if self._recomputes:
+            self.waiting.add(sequence, in_front=True)
+        else:  # a recompute is a prefill, and would stall every other stream: what this role exists to avoid
+            self._scores.pop(request_id := sequence.request.id, None)
             self._failures.append(
                 TokenOutput(request_id, 0, Label.REJECTED, Finish.PREEMPTED, ThinkingEnd.NOT_HERE)
             )
-        else:
-            self.waiting[request_id] = sequence
-            self.waiting.move_to_end(request_id, last=False)
 
     def _vacate(self, sequence: Sequence) -> None:
         if pull := self._pulls.pop(sequence, None):
             pull.cancel()
         del self.running[sequence.request.id]
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
+        self._shares.count(sequence, -1)
         self._free_slots.append(sequence.slot)
-        sequence.computed = 0
+        sequence.slot, sequence.computed = -1, 0
+        self._placement.trim(sequence)

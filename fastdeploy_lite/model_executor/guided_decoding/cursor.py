@@ -6,24 +6,31 @@ loses that token and all that fail as it did, and the model chooses again. No wh
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
 from fastdeploy_lite.model_executor.guided_decoding.token_masks import (
     MOST_REFUSALS,
-    Bits,
     Refusal,
     TokenMasks,
     has,
 )
 from fastdeploy_lite.request import SLOWEST_TOKEN_SECONDS
-from fastdeploy_lite.sequence import Objection
+from fastdeploy_lite.step import Mask
 
 PIECE_BYTES = 8  # between looks at the clock
 # One slow token may be the machine's fault, so it takes a few to fail a reply, and quick ones are credited.
 MOST_STRIKES, CREDIT = 3, 1 / 16
 NO_BYTE = 0  # stands for end-of-text, which is refused where a NUL would be
 ENDINGS = (NO_BYTE, *b"\n}")
+
+
+class Objection(NamedTuple):
+    """To the token sampled at one pick."""
+
+    pick: int
+    mask: Mask  # to sample again with. None: the pick must wait for a later step
 
 
 class Cursor:
@@ -37,7 +44,7 @@ class Cursor:
         self._position = position
         self._drafts: list[int] = []
         self._ahead: list[tuple[int, Position]] = []  # tokens that are allowed but not yet committed
-        self._narrowed: Bits | None = None
+        self._narrowed: Mask = None
         self._narrowed_pick = 0
         self._refusals: tuple[Refusal, ...] = ()
         # A model that has tried to end too soon would otherwise make up keys, and never find a required one.
@@ -53,7 +60,7 @@ class Cursor:
         return self._narrowed is None and not self._strikes and self.grammar.has_time
 
     @property
-    def mask(self) -> Bits:
+    def mask(self) -> bytes:
         return self._masks.everything if self._narrowed is None else self._narrowed
 
     def certain_token(self) -> int | None:

@@ -1,12 +1,12 @@
 """Holds one reply's answer to its grammars. Thinking is free text, and never reaches them."""
 
 from fastdeploy_lite.model_executor.guided_decoding.bare_call import BareCall
-from fastdeploy_lite.model_executor.guided_decoding.cursor import Cursor
+from fastdeploy_lite.model_executor.guided_decoding.cursor import Cursor, Objection
 from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
 from fastdeploy_lite.model_executor.guided_decoding.token_masks import TokenMasks
 from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput
-from fastdeploy_lite.sequence import Mask, Objection
+from fastdeploy_lite.step import Mask
 
 
 class Guide:

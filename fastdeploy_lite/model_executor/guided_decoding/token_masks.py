@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import ByteSet
 from fastdeploy_lite.request import CALL_END, CALL_START, Vocabulary
+from fastdeploy_lite.step import Mask
 
 Bits = NDArray[np.uint32]
 
@@ -27,8 +28,6 @@ class Refusal(NamedTuple):
 
 
 class TokenMasks:
-    """None of its masks may be changed."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         # A token with no text is never allowed, so no grammar can write a thinking marker.
@@ -48,7 +47,7 @@ class TokenMasks:
         self._characters = self._count(self._bytes >> 6 != 2)
         self._leaves_plain_text = self._count(np.isin(self._bytes, list(b'"\\'))) > 0
         ends = np.isin(np.arange(len(texts)), vocabulary.eos_ids)
-        self.everything = self._packed((self._lengths > 0) | ends)
+        self.everything = self._packed((self._lengths > 0) | ends).tobytes()
         self._but_ends = self._packed(~ends)
         self._single_characters = self._packed((self._lengths == 1) | (self._characters == 1) | ends)
         self.left_after = lru_cache(CACHED_MASKS)(self._left_after)
@@ -64,13 +63,14 @@ class TokenMasks:
     def _ids(self) -> dict[bytes, int]:
         return dict(zip(self.texts, range(len(self.texts)), strict=True))
 
-    def _left_after(self, refusals: tuple[Refusal, ...], exits: tuple[int, ...]) -> Bits | None:
+    def _left_after(self, refusals: tuple[Refusal, ...], exits: tuple[int, ...]) -> Mask:
         """None: no token is left. `exits` always are."""
         if len(refusals) == MOST_REFUSALS:
             mask = self._single_characters.copy()
         else:
             passed, nexts, room, can_end = refusals[-1]
-            mask = (self.left_after(refusals[:-1], exits) if refusals[1:] else self.everything).copy()  # type: ignore[union-attr]
+            before = self.left_after(refusals[:-1], exits) if refusals[1:] else None
+            mask = np.frombuffer(before or self.everything, np.uint32).copy()
             for depth, following in enumerate(nexts):
                 mask &= self._going_on(passed[:depth], following)
             if room < LONGEST_TOKEN:
@@ -78,8 +78,8 @@ class TokenMasks:
             if not can_end:
                 mask &= self._but_ends
         for token in exits:
-            mask[0, token >> 5] |= 1 << (token & 31)
-        return mask if mask.any() else None
+            mask[token >> 5] |= 1 << (token & 31)
+        return mask.tobytes() if mask.any() else None
 
     def _find_going_on(self, start: bytes, following: ByteSet) -> Bits:
         """All but the tokens that go on from `start` with some other byte."""
@@ -108,10 +108,10 @@ class TokenMasks:
         return counts
 
     def _packed(self, kept: NDArray[np.bool_ | np.uint8]) -> Bits:
-        packed = np.zeros((1, -(-len(kept) // 32) * 4), np.uint8)
-        packed[0, : -(-len(kept) // 8)] = np.packbits(kept, bitorder="little")
+        packed = np.zeros(-(-len(kept) // 32) * 4, np.uint8)
+        packed[: -(-len(kept) // 8)] = np.packbits(kept, bitorder="little")
         return packed.view(np.uint32)
 
 
-def has(mask: Bits, token: int) -> bool:
-    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+def has(mask: bytes, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)

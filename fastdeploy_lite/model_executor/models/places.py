@@ -19,13 +19,14 @@ def rope_axes(config: ErnieVision) -> NDArray[np.int32]:
     return np.array([Axis.Y, Axis.X] * spatial + [Axis.TIME] * temporal, layout.INDEX)
 
 
-def places_of(
-    config: ErnieVision, tokens: Sequence[int], tiles: Sequence[Tile], start: int, end: int
-) -> list[Place]:
+def places_of(config: ErnieVision, tokens: Sequence[int], tiles: Sequence[Tile], start: int) -> list[Place]:
     """Text runs along the diagonal. An image spreads out from it, and text goes on after its longer side.
+
+    `tokens` are those from `start` on.
 
     Modality follows from the token alone, so a block means the same whether it was prompted or generated.
     """
+    end = start + len(tokens)
     points: list[tuple[int, int, int]] = []
     position, lag = start, 0  # how far the diagonal is behind the position
 
@@ -43,4 +44,4 @@ def places_of(
         position, lag = max(position, tile.end), lag + rows * columns - max(rows, columns)
     points += text_until(end)
     vision = (config.image_start_token_id, config.image_token_id, config.image_end_token_id)
-    return [(*point, token in vision) for point, token in zip(points, tokens[start:end], strict=True)]
+    return [(*point, token in vision) for point, token in zip(points, tokens, strict=True)]

@@ -10,7 +10,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from fastdeploy_lite.entrypoints.openai.openapi import BODIES
+from fastdeploy_lite.entrypoints.openapi import BODIES
 from tests.support.dialects import CHAT_TOOLS
 from tests.support.server import user
 

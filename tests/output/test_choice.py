@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_lite.entrypoints.generation import generate
+from fastdeploy_lite.entrypoints.serving.generation import generate
 from fastdeploy_lite.metrics.metrics import Metrics
 from fastdeploy_lite.output.choice import join
 from fastdeploy_lite.output.reply import Reply

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from fastdeploy_lite.entrypoints.openai.formats import Json
-from fastdeploy_lite.entrypoints.openai.protocol import GenerationRequest
+from fastdeploy_lite.entrypoints.serving.encoding import Json, named_event
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.output.choice import Delta
@@ -44,10 +43,7 @@ class BlockFormat(ABC):
 
     ID_PREFIX: ClassVar[str]
 
-    def __init__(
-        self, request: GenerationRequest, reply: Reply, model_name: str, tokenizer: Tokenizer
-    ) -> None:
-        self.request = request
+    def __init__(self, reply: Reply, model_name: str, tokenizer: Tokenizer) -> None:
         self.reply = reply
         self.fields: Json = {}  # further ones for a whole reply
         self._id = reply.name = self.ID_PREFIX + uuid.uuid4().hex
@@ -59,10 +55,20 @@ class BlockFormat(ABC):
 
     def whole(self, deltas: list[Delta]) -> Json:
         for delta in deltas:
-            self.events(delta)
+            self._events(delta)
         return self._snapshot() | self.fields
 
-    def events(self, delta: Delta) -> list[Json]:
+    def stream_delta(self, delta: Delta) -> bytes:
+        return b"".join(map(named_event, self._events(delta)))
+
+    def stream_failure(self, error: RequestError) -> bytes:
+        return named_event(self._error_event(error))
+
+    def stream_ending(self) -> bytes:
+        """The last delta has brought the last event."""
+        return b""
+
+    def _events(self, delta: Delta) -> list[Json]:
         events = self._started() if delta.prompt else []
         for kind, text, new_call in _pieces(delta):
             if new_call or not self._blocks or self._blocks[-1].kind != kind:
@@ -86,7 +92,7 @@ class BlockFormat(ABC):
         return self._closed(self._blocks[-1])
 
     @abstractmethod
-    def error_event(self, error: RequestError) -> Json: ...
+    def _error_event(self, error: RequestError) -> Json: ...
 
     @abstractmethod
     def _snapshot(self) -> Json:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 from pydantic_core import to_json
 
-from fastdeploy_lite.entrypoints.openai import protocol
-from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.entrypoints.completions import protocol
+from fastdeploy_lite.entrypoints.serving.encoding import Json
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.sampling_params import Fields
 

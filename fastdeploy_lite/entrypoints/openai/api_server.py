@@ -17,8 +17,8 @@ import uvloop
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.client import EngineClient
-from fastdeploy_lite.entrypoints.openai.connection import Connection
-from fastdeploy_lite.entrypoints.openai.flags import ServerOptions, parse_flags
+from fastdeploy_lite.entrypoints.serving.connection import Connection
+from fastdeploy_lite.entrypoints.serving.flags import ServerOptions, parse_flags
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.metrics.logs import log_to_stderr
 from fastdeploy_lite.metrics.metrics import Metrics
@@ -58,9 +58,10 @@ async def serve(
 ) -> str | None:
     """Returns why the server stopped, unless it was asked to."""
     # transformers takes a second to import, which overlaps the engine's import of Paddle.
-    from fastdeploy_lite.entrypoints.openai.guard import Guard
-    from fastdeploy_lite.entrypoints.openai.hand_over import HandOver
-    from fastdeploy_lite.entrypoints.openai.routes import Routes
+    from fastdeploy_lite.entrypoints.app import build_app
+    from fastdeploy_lite.entrypoints.serving.calls import Calls
+    from fastdeploy_lite.entrypoints.serving.guard import Guard
+    from fastdeploy_lite.entrypoints.serving.hand_over import HandOver
     from fastdeploy_lite.input.processor import InputProcessor
     from fastdeploy_lite.input.served_model import ServedModel
 
@@ -68,18 +69,18 @@ async def serve(
     limits = await engine.start(config, model.folder, model.vocabulary, listeners[0].getsockname()[0])
     metrics = Metrics()
     processor = InputProcessor(model, config, limits.max_model_len)
-    app = Routes(
+    calls = Calls(
         options.served_model_name or config.model,
         model.tokenizer,
         processor,
         engine,
         metrics,
         HandOver(config, limits.transfer_port),
-    ).app()
+    )
     metrics_port = listeners[1].getsockname()[1] if listeners[1:] else None
     server = uvicorn.Server(
         uvicorn.Config(
-            Guard(app, options, metrics_port),
+            Guard(build_app(calls), options, metrics_port),
             http=Connection,
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             log_level="error",

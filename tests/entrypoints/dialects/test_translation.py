@@ -2,8 +2,8 @@
 
 import pytest
 
-from fastdeploy_lite.entrypoints.dialects.anthropic_request import MessagesRequest
-from fastdeploy_lite.entrypoints.dialects.responses_request import ResponsesRequest
+from fastdeploy_lite.entrypoints.dialects.anthropic.request import MessagesRequest
+from fastdeploy_lite.entrypoints.dialects.responses.request import ResponsesRequest
 from fastdeploy_lite.input.conversation import Conversation
 from tests.support.server import user
 

@@ -2,11 +2,15 @@
 
 import re
 
-from fastdeploy_lite.entrypoints.openai.formats import ERROR_TYPES, Json, error_body
+from starlette.responses import Response
+
+from fastdeploy_lite.entrypoints.serving.encoding import Json, json_response
 from fastdeploy_lite.errors import RequestError
 
 ANTHROPIC_ROOT = "/v1/messages"
 RESPONSES_ROOT = "/v1/responses"
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 ANTHROPIC_TYPES = ERROR_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 # What each dialect calls the fields of the chat request that it is translated to.
 ANTHROPIC_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
@@ -22,6 +26,11 @@ def _renamed(error: RequestError, names: dict[str, str]) -> RequestError:
     return RequestError(message, names[field], status=error.status, code=error.code)
 
 
+def error_body(error: RequestError) -> Json:
+    kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
 def anthropic_error(error: RequestError) -> Json:
     kind = ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(_renamed(error, ANTHROPIC_NAMES))}}
@@ -31,7 +40,13 @@ def responses_error(error: RequestError) -> Json:
     return error_body(_renamed(error, RESPONSES_NAMES))
 
 
-def error_for(path: str, error: RequestError) -> Json:
+def _error_for(path: str, error: RequestError) -> Json:
     if path.startswith(ANTHROPIC_ROOT):
         return anthropic_error(error)
     return responses_error(error) if path.startswith(RESPONSES_ROOT) else error_body(error)
+
+
+def error_response(path: str, error: RequestError) -> Response:
+    response = json_response(_error_for(path, error), error.status)
+    response.headers.update(ERROR_HEADERS.get(error.status, {}))
+    return response

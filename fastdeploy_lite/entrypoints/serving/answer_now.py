@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Response
 
 from fastdeploy_lite.engine.client import EngineClient
-from fastdeploy_lite.entrypoints.openai.responses import json_response
+from fastdeploy_lite.entrypoints.serving.encoding import json_response
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.output.reply import SHOWN_ID_CHARACTERS
 

@@ -8,9 +8,9 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fastdeploy_lite.entrypoints.openai.flags import ServerOptions
-from fastdeploy_lite.entrypoints.openai.responses import error_response
 from fastdeploy_lite.entrypoints.playground.page import PLAYGROUND_PATH
+from fastdeploy_lite.entrypoints.serving.error_shapes import error_response
+from fastdeploy_lite.entrypoints.serving.flags import ServerOptions
 from fastdeploy_lite.errors import RequestError
 
 MAX_BODY_BYTES = 16 * 2**20

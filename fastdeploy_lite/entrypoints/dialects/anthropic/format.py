@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from fastdeploy_lite.entrypoints.dialects.anthropic_request import MessagesRequest
+from fastdeploy_lite.entrypoints.dialects.anthropic.request import MessagesRequest
 from fastdeploy_lite.entrypoints.dialects.blocks import Block, BlockFormat
-from fastdeploy_lite.entrypoints.dialects.error_shapes import anthropic_error
-from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.entrypoints.serving.encoding import Json
+from fastdeploy_lite.entrypoints.serving.error_shapes import anthropic_error
 from fastdeploy_lite.errors import RequestError
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", None: None}
@@ -28,7 +28,7 @@ class MessagesFormat(BlockFormat):
         super().__init__(*common)
         self._hides_thinking = bool(asked.thinking and asked.thinking.display == "omitted")
 
-    def error_event(self, error: RequestError) -> Json:
+    def _error_event(self, error: RequestError) -> Json:
         return anthropic_error(error)
 
     def _snapshot(self) -> Json:

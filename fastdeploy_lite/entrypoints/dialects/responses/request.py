@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from fastdeploy_lite.entrypoints.dialects import translation
 from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
-from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.entrypoints.serving.encoding import Json
 from fastdeploy_lite.input.messages import text_part
 from fastdeploy_lite.sampling_params import Budget, Count, Effort, Fields
 

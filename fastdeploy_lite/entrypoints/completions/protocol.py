@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from fastdeploy_lite.entrypoints.openai.constraints import guided_fields
+from fastdeploy_lite.entrypoints.completions.constraints import guided_fields
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.conversation import Conversation, ThinkingSwitch
 from fastdeploy_lite.json_text import parse_json

@@ -7,13 +7,13 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import models_json_schema
 
-from fastdeploy_lite.entrypoints.dialects.anthropic_request import MessagesRequest
-from fastdeploy_lite.entrypoints.dialects.error_shapes import ANTHROPIC_ROOT
-from fastdeploy_lite.entrypoints.dialects.responses_request import ResponsesRequest
-from fastdeploy_lite.entrypoints.openai import protocol
-from fastdeploy_lite.entrypoints.openai.constraints import ConstraintFields
-from fastdeploy_lite.entrypoints.openai.formats import Json
-from fastdeploy_lite.entrypoints.openai.guard import OPEN_PATHS
+from fastdeploy_lite.entrypoints.completions import protocol
+from fastdeploy_lite.entrypoints.completions.constraints import ConstraintFields
+from fastdeploy_lite.entrypoints.dialects.anthropic.request import MessagesRequest
+from fastdeploy_lite.entrypoints.dialects.responses.request import ResponsesRequest
+from fastdeploy_lite.entrypoints.serving.encoding import Json
+from fastdeploy_lite.entrypoints.serving.error_shapes import ANTHROPIC_ROOT
+from fastdeploy_lite.entrypoints.serving.guard import OPEN_PATHS
 
 SCHEMAS = "#/components/schemas/{model}"
 SECURITY = {

@@ -6,22 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from fastdeploy_lite.entrypoints.openai.protocol import GenerationRequest
+from fastdeploy_lite.entrypoints.completions.protocol import GenerationRequest
+from fastdeploy_lite.entrypoints.serving.encoding import Json, event
+from fastdeploy_lite.entrypoints.serving.error_shapes import error_body
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 from fastdeploy_lite.output.tool_calls import ToolCall
 from fastdeploy_lite.request import Scores
-
-Json = dict[str, Any]
-
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-
-
-def error_body(error: RequestError) -> Json:
-    kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 class ReplyFormat(ABC):
@@ -56,11 +49,17 @@ class ReplyFormat(ABC):
             **self.fields,
         }
 
-    def chunk(self, delta: Delta) -> Json:
-        return {**self._chunk_head, "choices": [self._choice(delta, whole=False)]}
+    def stream_delta(self, delta: Delta) -> bytes:
+        return event({**self._chunk_head, "choices": [self._choice(delta, whole=False)]})
 
-    def usage_chunk(self) -> Json:
-        return {**self._chunk_head, "choices": [], "usage": self._usage()}
+    def stream_failure(self, error: RequestError) -> bytes:
+        return event(error_body(error))
+
+    def stream_ending(self) -> bytes:
+        done = b"data: [DONE]\n\n"
+        if self.request.stream_options.include_usage:
+            return event({**self._chunk_head, "choices": [], "usage": self._usage()}) + done
+        return done
 
     @abstractmethod
     def _body(self, delta: Delta, extras: Json, *, whole: bool) -> Json:

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from fastdeploy_lite.entrypoints.dialects.blocks import Block, BlockFormat
-from fastdeploy_lite.entrypoints.dialects.error_shapes import responses_error
-from fastdeploy_lite.entrypoints.dialects.responses_request import ResponsesRequest
-from fastdeploy_lite.entrypoints.openai.formats import Json
+from fastdeploy_lite.entrypoints.dialects.responses.request import ResponsesRequest
+from fastdeploy_lite.entrypoints.serving.encoding import Json
+from fastdeploy_lite.entrypoints.serving.error_shapes import responses_error
 from fastdeploy_lite.errors import RequestError
 
 STATUSES = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", None: "in_progress"}
@@ -26,7 +26,7 @@ class ResponsesFormat(BlockFormat):
         self._created = int(time.time())
         self._numbers = itertools.count()
 
-    def error_event(self, error: RequestError) -> Json:
+    def _error_event(self, error: RequestError) -> Json:
         """The event's own fields are flat, but the official client raises only if it finds `error`."""
         body = responses_error(error)
         flat = {name: body["error"][name] for name in ("code", "message", "param")}

@@ -1,0 +1,65 @@
+"""Takes a call from its body to its response, whichever API it came through."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from fastapi import Request, Response
+
+from fastdeploy_lite.engine.client import EngineClient
+from fastdeploy_lite.entrypoints.serving.generation import generate
+from fastdeploy_lite.entrypoints.serving.generation_response import Format, GenerationResponse
+from fastdeploy_lite.entrypoints.serving.hand_over import HandOver
+from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.input.processor import InputProcessor
+from fastdeploy_lite.input.tokenizer import Tokenizer
+from fastdeploy_lite.job import Job
+from fastdeploy_lite.metrics.metrics import Metrics
+from fastdeploy_lite.output.reply import Reply
+
+# A body this small is prepared sooner than a thread could be woken for it.
+INLINE_BODY_BYTES = 4096
+
+
+class Delivery(Protocol):
+    """The fields of a request that say how its reply travels."""
+
+    stream: bool
+    kv_transfer_params: dict[str, Any]
+
+
+Prepared = TypeVar("Prepared")
+Call = tuple[Delivery, list[Job], Callable[..., Format]]
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    model_name: str
+    tokenizer: Tokenizer
+    processor: InputProcessor
+    engine: EngineClient
+    metrics: Metrics
+    hand_over: HandOver
+
+    async def generate(self, request: Request, prepare: Callable[["Calls", bytes], Call]) -> Response:
+        arrived = time.monotonic()
+        call, jobs, format_for = await self.prepare(request, prepare)
+        jobs, fields = self.hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
+        form = format_for(Reply(jobs, self.tokenizer.shown_bytes), self.model_name, self.tokenizer)
+        form.fields = fields
+        form.reply.given_id = request.headers.get("x-request-id")
+        batches = partial(generate, self.engine, self.metrics, form.reply, arrived)
+        return GenerationResponse(form, batches, stream=call.stream)
+
+    async def prepare(self, request: Request, prepare: Callable[["Calls", bytes], Prepared]) -> Prepared:
+        body = await request.body()
+        quick = len(body) <= INLINE_BODY_BYTES and not self.processor.reads_images
+        return prepare(self, body) if quick else await asyncio.to_thread(prepare, self, body)
+
+    def check_model(self, name: str) -> None:
+        if name not in (self.model_name, "default"):
+            message = f"The model {name[:200]!r} is not served here. Use {self.model_name!r} or 'default'."
+            raise RequestError(message, "model", status=404, code="model_not_found")

@@ -11,7 +11,7 @@ from sentencepiece import sentencepiece_model_pb2 as proto
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from fastdeploy_lite.model_executor.models.families import read_json
+from fastdeploy_lite.model_executor.checkpoint_json import read_json
 
 SPACE = "\u2581"
 Piece = proto.ModelProto.SentencePiece

@@ -8,8 +8,9 @@ from fastdeploy_lite.input.chat_template import ChatTemplate
 from fastdeploy_lite.input.edited_files import without_byte_order_marks
 from fastdeploy_lite.input.images import tiler_for
 from fastdeploy_lite.input.tokenizer import Tokenizer
+from fastdeploy_lite.model_executor.checkpoint_json import read_json
 from fastdeploy_lite.model_executor.hub import locate_model
-from fastdeploy_lite.model_executor.models.families import read_json, read_model_config
+from fastdeploy_lite.model_executor.models.families import read_model_config
 from fastdeploy_lite.reasoning.markers import probe_markers
 from fastdeploy_lite.request import CALL_END, CALL_START, MAX_HIDDEN_RUNS, MAX_MARKER_TOKENS, Vocabulary
 from fastdeploy_lite.sampling_params import SamplingParams

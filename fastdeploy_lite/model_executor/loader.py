@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from fastdeploy_lite.errors import StartupError, startup_step
-from fastdeploy_lite.model_executor.models.families import read_json
+from fastdeploy_lite.model_executor.checkpoint_json import read_json
 from fastdeploy_lite.model_executor.ops.device import Bf16, narrow, widen
 
 SAMPLE_BYTES = 8192

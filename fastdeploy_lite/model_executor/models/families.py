@@ -1,6 +1,5 @@
 """Model families as data: what differs between them, and the shape that a config.json describes."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,14 +9,13 @@ import msgspec
 
 from fastdeploy_lite.config import Positive
 from fastdeploy_lite.errors import StartupError, startup_step
+from fastdeploy_lite.model_executor.checkpoint_json import Json, read_json, without_nulls
 from fastdeploy_lite.model_executor.models.rope import Rope
 from fastdeploy_lite.model_executor.models.vision_config import (
     ErnieVision,
     Idefics3Vision,
-    Json,
     flatten_ernie,
     flatten_idefics3,
-    without_nulls,
 )
 
 
@@ -137,12 +135,6 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "moe_gate_act": ("softmax",),
 }
-
-
-def read_json(path: Path) -> Json:
-    """The entries of a checkpoint's JSON file that are not null."""
-    with startup_step(f"Cannot read {path}"):
-        return without_nulls(json.loads(path.read_bytes()))
 
 
 def _read_image_processor(folder: Path) -> Json:

@@ -1,12 +1,11 @@
 """The shapes of the image encoders, and where each family's files keep them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from fastdeploy_lite.config import Positive
-
-Json = dict[str, Any]
+from fastdeploy_lite.model_executor.checkpoint_json import Json, without_nulls
 
 
 class Vision(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -70,10 +69,6 @@ class ErnieVision(Vision, frozen=True, kw_only=True):
         """The rows and columns of tokens that a tile of this size becomes."""
         assert size, "ERNIE's tiles have a size"
         return size[0] // self.token_side, size[1] // self.token_side
-
-
-def without_nulls(entries: Json) -> Json:
-    return {name: value for name, value in entries.items() if value is not None}
 
 
 def _picked(entries: Json, *same: str, **renamed: str) -> Json:

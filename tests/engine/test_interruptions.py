@@ -103,7 +103,7 @@ def test_only_the_step_of_an_interruption_copies_more_to_the_device(folder):
 def test_the_message_reaches_a_request_mid_step_or_while_its_grammar_compiles(folder, overlap, compiling):
     engine, grammar, outputs = start_engine(CDevice("portable"), folder, max_model_len=64), Future(), []
     if compiling:
-        engine.prepare = lambda _: [grammar, None]
+        engine.prepare = lambda _: [SimpleNamespace(future=grammar), None]
     sent = {0: messages.Add([thinker(0)]), 3: messages.AnswerNow([0])}
     for turn, new in enumerate(take_turns(engine, sent, 16, overlap=overlap)):
         outputs += new

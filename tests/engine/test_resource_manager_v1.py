@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 from hypothesis import given, settings
-from msgspec import msgpack
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from msgspec import msgpack
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.sched.resource_manager_v1 import ResourceManagerV1

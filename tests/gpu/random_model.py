@@ -47,13 +47,18 @@ def write_random_model(folder, family="SmolLM3", place="cpu", shard="5GB", **sha
     return folder
 
 
+def vocabulary_of(folder):
+    size = transformers.AutoConfig.from_pretrained(folder).get_text_config().vocab_size
+    return Vocabulary([b"a"] * size, (EOS,), Markers(OPEN, CLOSE, (CLOSE,)))
+
+
 def start_engine(device, folder, drafts=None, **options):
     """`drafts` is the method of speculation."""
-    size = transformers.AutoConfig.from_pretrained(folder).get_text_config().vocab_size
-    vocabulary = Vocabulary([b"a"] * size, (EOS,), Markers(OPEN, CLOSE, (CLOSE,)))
     runner = GPUModelRunner if device.target == "cuda" else CPUModelRunner
     return Engine(
-        runner(device, Config(speculative_config=Speculation(drafts), **options), folder, vocabulary)
+        runner(
+            device, Config(speculative_config=Speculation(drafts), **options), folder, vocabulary_of(folder)
+        )
     )
 
 

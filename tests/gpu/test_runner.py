@@ -9,9 +9,12 @@ import torch
 import transformers
 
 from fastdeploy_lite.cache_manager.block_pool import chained_hash
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.engine.engine import Engine
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.self_check import check_kernels
 from fastdeploy_lite.request import Label, Phase, Request, Sampling
+from fastdeploy_lite.worker.gpu_model_runner import GPUModelRunner
 from tests.gpu.c_device import CDevice
 from tests.gpu.random_model import (
     CLOSE,
@@ -20,6 +23,7 @@ from tests.gpu.random_model import (
     TINY,
     run_to_the_end,
     start_engine,
+    vocabulary_of,
     write_random_model,
 )
 
@@ -188,3 +192,20 @@ def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder):
         pool.publish(block, digest)
     pool.release(held)
     assert run_to_the_end(target, [request]) == [expected] and expected[0].prompt.cached_tokens == 64
+
+
+def test_a_largest_step_runs_before_the_cache_is_sized_and_changes_no_reply(gpu, folder):
+    def start(**options):
+        config = Config(max_model_len=24, max_num_seqs=3, max_num_batched_tokens=40, **options)
+        return Engine(GPUModelRunner(gpu, config, folder, vocabulary_of(folder)))
+
+    request = Request(0, [7, 8, 9], 5, Sampling(ignore_eos=True), logprobs=0)
+    expected, events, attend = (
+        run_to_the_end(start(num_gpu_blocks_override=6), [request]),
+        [],
+        gpu.kernels.attend,
+    )
+    gpu.kernels.attend = lambda rows, *rest: (events.append(rows), attend(rows, *rest))[1]
+    gpu.kernels.device_memory = lambda total: (events.append("sized" if total else None), 2**40)[1]
+    assert run_to_the_end(start(), [request]) == expected
+    assert 40 in events[: events.index("sized")]

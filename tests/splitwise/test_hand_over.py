@@ -14,7 +14,7 @@ import zmq
 from safetensors.torch import load_file, save_file
 
 from tests.support.answer_now import ENDLESS_THOUGHT, answer_now
-from tests.support.cluster import assert_no_block_is_held, node, router_for
+from tests.support.cluster import LEASE_SECONDS, assert_no_block_is_held, node, router_for
 from tests.support.models import CALL, CLOSE, EOS, NEVER_CLOSE, OPEN, copy_model
 from tests.support.server import joined, user, wait_until
 from tests.support.traps import Trap
@@ -327,3 +327,30 @@ def test_a_client_may_leave_at_any_stage(prefill, decode, router, stage):
         prefill.engine.resume()
     assert_no_block_is_held(prefill, decode)
     assert decode.metric("request_success_total") == finished
+
+
+@pytest.fixture(scope="module")
+def small(thinking_model):
+    with node(thinking_model, "decode", "--num-gpu-blocks-override", 60, "--max-num-seqs", 16) as server:
+        yield server
+
+
+def test_a_burst_queues_on_a_decode_node_instead_of_failing(prefill, small):
+    with router_for(prefill, small) as router, ThreadPoolExecutor(24) as threads:
+        replies = threads.map(
+            lambda text: router.chat(text, max_tokens=90, ignore_eos=True), map(story, [1] * 24)
+        )
+        assert {reply.usage.completion_tokens for reply in replies} == {90}
+    assert not small.metric("num_preemptions_total")
+
+
+def test_a_queued_request_keeps_its_lease(prefill, thinking_model):
+    with node(thinking_model, "decode", "--max-num-seqs", 1) as decode, ThreadPoolExecutor() as threads:
+        with decode.chat(stream=True, max_tokens=8000, ignore_eos=True, reasoning_max_tokens=0):
+            wait_until(lambda: decode.metric("num_requests_running"))
+            messages, (_, missed) = user(story()), transfers(decode)
+            queued = threads.submit(decode.chat, messages, kv_transfer_params=lease(prefill, messages))
+            time.sleep(LEASE_SECONDS + 1)
+            assert not queued.done()
+        queued.result()
+        assert transfers(decode)[0] >= 5 and transfers(decode)[1] == missed

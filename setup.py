@@ -35,7 +35,8 @@ NVCC_FLAGS = ["-O3", *(f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80,
 NVCC_FLAGS.append("-gencode=arch=compute_90,code=compute_90")
 
 sources = files("paddle_binding.cc", "common/*.cc", "cpu_ops/*.cc")
-shared = {"name": "fastdeploy_lite.model_executor.ops.fastdeploy_ops", "depends": files("**/*.h", "**/*.cuh")}
+headers = [*files("**/*.h", "**/*.cuh"), "fastdeploy_lite/layout.h"]
+shared = {"name": "fastdeploy_lite.model_executor.ops.fastdeploy_ops", "depends": headers}
 if paddle.is_compiled_with_cuda():
     ops = CUDAExtension(
         sources=sources + files("gpu_ops/*.cu"),

@@ -25,7 +25,7 @@ NVCCFLAGS := -std=c++17 -O3 -lineinfo -Werror=all-warnings -Xcompiler=-fPIC,-Wal
 BLAS := $(if $(CUBLAS),-I$(CUBLAS)/include -L$(CUBLAS)/lib -Xlinker=-rpath=$(CUBLAS)/lib \
 	-l:$(notdir $(wildcard $(CUBLAS)/lib/libcublasLt.so.*)),-lcublasLt)
 
-HEADERS := Makefile $(shell find . -name '*.h' -o -name '*.cuh')
+HEADERS := Makefile ../fastdeploy_lite/layout.h $(shell find . -name '*.h' -o -name '*.cuh')
 HOST := $(patsubst %,$(BUILT)/%.o,$(wildcard common/*.cc cpu_ops/*.cc))
 KERNELS := $(wildcard gpu_ops/*.cu)
 

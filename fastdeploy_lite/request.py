@@ -2,20 +2,21 @@
 
 import json
 from collections.abc import Iterable
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any
 
 from msgspec import Struct
 
 from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.layout_header import CONSTANTS
 
-MAX_STOP_TOKENS = 64
-MAX_BIASES = 1024
-MAX_BAD_WORD_TOKENS = 2048
-MAX_MARKER_TOKENS = 32
-MAX_PHRASE_TOKENS = 128
-MAX_HIDDEN_RUNS = 1024
-MAX_TOP_LOGPROBS = 20
+MAX_STOP_TOKENS = CONSTANTS["kMaxStopTokens"]
+MAX_BIASES = CONSTANTS["kMaxBiases"]
+MAX_BAD_WORD_TOKENS = CONSTANTS["kMaxBadWordTokens"]
+MAX_MARKER_TOKENS = CONSTANTS["kMaxMarkerTokens"]
+MAX_PHRASE_TOKENS = CONSTANTS["kMaxPhraseTokens"]
+MAX_HIDDEN_RUNS = CONSTANTS["kMaxHiddenRuns"]
+MAX_TOP_LOGPROBS = CONSTANTS["kMaxTopLogprobs"]
 MAX_CONSTRAINT_CHARACTERS = 2**20
 SLOWEST_TOKEN_SECONDS = 0.06  # for a grammar to judge
 UNLIMITED = -1
@@ -32,31 +33,31 @@ class Phase(IntEnum):
 
 
 class Label(IntEnum):
-    REJECTED = 0
-    MARKER = 1
-    THINKING = 2
-    ANSWER = 3
-    TOOL_CALL = 4
-    CALL_OR_ANSWER = 5  # whichever the next token with another label is
+    REJECTED = CONSTANTS["kRejected"]
+    MARKER = CONSTANTS["kMarker"]
+    THINKING = CONSTANTS["kThinking"]
+    ANSWER = CONSTANTS["kAnswer"]
+    TOOL_CALL = auto()
+    CALL_OR_ANSWER = auto()  # whichever the next token with another label is
 
 
 class Finish(IntEnum):
-    UNFINISHED = 0
-    STOP = 1
-    LENGTH = 2
-    COMPLETE = 3  # the grammar is finished
-    STUCK = 4  # the grammar allows no token
-    PREEMPTED = 5  # on a decode node
-    TOO_SLOW = 6  # the grammar is
+    UNFINISHED = CONSTANTS["kUnfinished"]
+    STOP = CONSTANTS["kStop"]
+    LENGTH = CONSTANTS["kLength"]
+    COMPLETE = auto()  # the grammar is finished
+    STUCK = auto()  # the grammar allows no token
+    PREEMPTED = auto()  # on a decode node
+    TOO_SLOW = auto()  # the grammar is
 
 
 class ThinkingEnd(IntEnum):
-    NOT_HERE = 0
-    MODEL = 1
-    BUDGET = 2
-    DEADLINE = 3
-    LOOP = 4
-    CLIENT = 5
+    NOT_HERE = CONSTANTS["kNotHere"]
+    MODEL = CONSTANTS["kByModel"]
+    BUDGET = CONSTANTS["kByBudget"]
+    DEADLINE = CONSTANTS["kByDeadline"]
+    LOOP = CONSTANTS["kByLoop"]
+    CLIENT = CONSTANTS["kByClient"]
 
 
 class Markers(Struct, frozen=True):

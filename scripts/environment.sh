@@ -96,7 +96,8 @@ prepare() {
     fi &
     local paddlenlp=$!
     compgen -G "$root/fastdeploy_lite/model_executor/ops/*.so" >/dev/null || rm -f "$root/.venv/build_ops.done"
-    when_changed build_ops "Building the custom ops (about a minute)..." setup.py custom_ops
+    when_changed build_ops "Building the custom ops (about a minute)..." \
+      setup.py custom_ops fastdeploy_lite/layout.h
     if [[ $1 == router || $1 == test ]]; then
       when_changed install_router "Installing vllm-router (first run only)..." requirements/router.lock
     fi

@@ -8,7 +8,7 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache
-find custom_ops -type f ! -name Makefile -print0 | xargs -0 clang-format --dry-run --Werror
+find custom_ops fastdeploy_lite/layout.h -type f ! -name Makefile -print0 | xargs -0 clang-format --dry-run --Werror
 # Paddle's build silences all warnings, so they are checked here.
 make --silent -j"$(nproc)" -C custom_ops ../.venv/kernels/emulated.so
 paddle=$(site_packages "$serve_python")/paddle/include

@@ -6,8 +6,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "base.h"
 #include "c_api.h"
-#include "layout.h"
 
 namespace fd {
 

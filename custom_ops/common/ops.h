@@ -100,7 +100,7 @@ struct Download : Arguments {
 struct Pack : Arguments {
   static constexpr auto kName = "pack";
   Table<uint8_t> packed = table<uint8_t>("packed", 1);
-  enum Joint { kJoined, kGated, kStacked } joint = Joint(integer("joint", 0, 1, kStacked));
+  Joint joint = Joint(integer("joint", 0, 1, kStacked));
   int bits = weight_bits("bits");
   // On the calling thread alone, beside other ops. Only for quantized weights on a CPU.
   bool in_background = integer("in_background", 0, 1, bits < 16);
@@ -185,7 +185,7 @@ struct Rotation : Arguments {
   Table<const float> frequencies = table<const float>("frequencies", 1);
   float magnitude = real("magnitude");
   Table<float> rotation = table<float>("rotation", rows.count, 2 * frequencies.width);
-  // With these two, each frequency follows one axis of the row's place: 0 for time, 1 for y, 2 for x.
+  // With these two, each frequency follows one Axis of the row's place.
   Table<const Place> places =
       exhausted() ? Table<const Place>{} : table<const Place>("places", rows.count, 1);
   const int32_t* axes = places.data ? table<const int32_t>("axes", frequencies.width, 1).data : nullptr;
@@ -193,7 +193,8 @@ struct Rotation : Arguments {
   FD_INLINE float angle(int row, int pair) const {
     if (!axes) return rows[row].position * frequencies.data[pair];
     const Place& place = places[row];
-    return (axes[pair] == 1 ? place.y : axes[pair] == 2 ? place.x : place.time) * frequencies.data[pair];
+    const int32_t axis = axes[pair];
+    return (axis == kAxisY ? place.y : axis == kAxisX ? place.x : place.time) * frequencies.data[pair];
   }
 };
 
@@ -251,8 +252,6 @@ struct LayerNorm : Arguments {
   Table<const float> shift = table<const float>("shift", 1, input.width);
   Table<float> out = table<float>("out", count, input.width);
 };
-
-enum class Gelu { kNone, kTanh, kQuick, kErf };
 
 // The two approximations are x * sigmoid(linear * x + cubic * x^3).
 FD_INLINE float gelu_linear(Gelu form) { return form == Gelu::kQuick ? 1.702f : 1.59576912f; }

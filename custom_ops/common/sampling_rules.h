@@ -8,7 +8,7 @@
 #include <float.h>
 #include <string.h>
 
-#include "layout.h"
+#include "base.h"
 
 namespace fd {
 

@@ -11,7 +11,7 @@
 // request can shift the count.
 #pragma once
 
-#include "layout.h"
+#include "base.h"
 
 namespace fd {
 

@@ -52,8 +52,15 @@ def _markers_record(vocabulary: Vocabulary) -> NDArray[Any]:
 def _slot_record(request: Request) -> NDArray[Any]:
     records = np.zeros(1, layout.SLOT)
     slot, sampling, length = records[0], request.sampling, len(request.prompt)
-    for name in set(layout.SLOT.names or ()).intersection(sampling.__struct_fields__) - {"bad_words"}:
-        slot[name] = getattr(sampling, name)
+    slot["seed"] = sampling.seed
+    slot["ignore_eos"] = sampling.ignore_eos
+    slot["top_k"] = sampling.top_k
+    slot["temperature"] = sampling.temperature
+    slot["top_p"] = sampling.top_p
+    slot["min_p"] = sampling.min_p
+    slot["presence_penalty"] = sampling.presence_penalty
+    slot["frequency_penalty"] = sampling.frequency_penalty
+    slot["repetition_penalty"] = sampling.repetition_penalty
     slot["choice"] = request.choice
     slot["prompt_length"] = length
     slot["min_length"] = length + sampling.min_tokens
@@ -94,11 +101,15 @@ class Sampler:
         self._rows = self._first_rows = [layout.NO_MASK] * max_picks
         self._uploaded: dict[int, NDArray[np.uint32]] = {}
         self._markers, self._vocabulary_size = _markers_record(vocabulary), len(texts)
-        tables = (Records.of(device, self._markers), Records.of(device, texts))
-        self._state = [
-            records.buffer
-            for records in (*tables, self._slots, self._history, self._outcomes, self._mask_of_pick)
-        ]
+        # What `Sampling` in custom_ops/common/ops.h reads after the picks.
+        self._state = (
+            Records.of(device, self._markers).buffer,
+            Records.of(device, texts).buffer,
+            self._slots.buffer,
+            self._history.buffer,
+            self._outcomes.buffer,
+            self._mask_of_pick.buffer,
+        )
 
     def prepare(self, chunks: list[Chunk]) -> None:
         """Brings the slots up to date before a step."""

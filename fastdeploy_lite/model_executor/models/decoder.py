@@ -55,7 +55,10 @@ class Decoder:
         self._config = config
         self._weights = weights = Weights(config, checkpoint)
         self.shape = AttentionShape(
-            config.num_key_value_heads, config.num_attention_heads, config.head_dim, block_size
+            kv_heads=config.num_key_value_heads,
+            heads=config.num_attention_heads,
+            head_dim=config.head_dim,
+            block_size=block_size,
         )
         self._embedding: Weight
         if drafts_for:
@@ -105,7 +108,7 @@ class Decoder:
 
     def _load_norm(self, name: str) -> Norm:
         scale = self._weights.vector(f"{name}.weight", self._config.hidden_size)
-        return Norm(self._ops.vector(scale), self._config.rms_norm_eps)
+        return Norm(scale=self._ops.vector(scale), epsilon=self._config.rms_norm_eps)
 
     def _load_layer(self, index: int) -> Layer:
         ops, config, name = self._ops, self._config, f"layers.{index}"
@@ -114,7 +117,10 @@ class Decoder:
             router, gate_up, down = self._load_experts(f"{name}.mlp", config.experts)
             if config.experts.vision_inner_size:
                 gates, bias, mlps = self._weights.routed(f"{name}.mlp", config.experts, vision=True)
-                vision_experts = VisionExperts(ops.activation(gates), ops.vector(bias), *self._stack(mlps))
+                gate_ups, downs = self._stack(mlps)
+                vision_experts = VisionExperts(
+                    gates=ops.activation(gates), bias=ops.vector(bias), gate_up=gate_ups, down=downs
+                )
         else:
             gate, up, narrowing = self._weights.mlp(f"{name}.mlp", config.intermediate_size)
             gate_up, down = ops.gated_weight(gate, up), ops.weight(narrowing)
@@ -132,7 +138,7 @@ class Decoder:
 
     def _load_qkv(self, name: str, *, rotate: bool) -> Qkv:
         ops, weights, family = self._ops, self._weights, FAMILIES[self._config.family]
-        qkv = Qkv(ops.weight(*weights.qkv(name)), rotate)
+        qkv = Qkv(projection=ops.weight(*weights.qkv(name)), rotate=rotate)
         if family.qkv_bias:
             qkv = qkv._replace(bias=ops.vector(weights.qkv_bias(name)))
         if family.qk_norm:
@@ -149,7 +155,11 @@ class Decoder:
             cuts = [slice(first, first + inner) for first in range(0, len(gate), inner)]
             mlps += [(gate[cut], up[cut], np.ascontiguousarray(down[:, cut])) for cut in cuts]
         router = Router(
-            ops.activation(gates), ops.vector(bias), experts.chosen, experts.shared, experts.normalize
+            gates=ops.activation(gates),
+            bias=ops.vector(bias),
+            chosen=experts.chosen,
+            shared=experts.shared,
+            normalize=experts.normalize,
         )
         return router, *self._stack(mlps)
 

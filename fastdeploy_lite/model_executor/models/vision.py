@@ -31,7 +31,7 @@ class LayerNorm(NamedTuple):
     @classmethod
     def load(cls, ops: Ops, tensors: Tensors, name: str, width: int, epsilon: float) -> "LayerNorm":
         scale, shift = (ops.vector(tensors.vector(f"{name}.{part}", width)) for part in ("weight", "bias"))
-        return cls(Norm(scale, epsilon), shift)
+        return cls(Norm(scale=scale, epsilon=epsilon), shift)
 
 
 class Linear(NamedTuple):
@@ -95,7 +95,9 @@ class VisionTransformer:
     ) -> None:
         self._config, self._ops, self._tensors, self._gelu = config, ops, tensors, gelu
         heads = config.num_attention_heads
-        self.shape = AttentionShape(heads, heads, config.head_dim, BLOCK_SIZE)
+        self.shape = AttentionShape(
+            kv_heads=heads, heads=heads, head_dim=config.head_dim, block_size=BLOCK_SIZE
+        )
         self._keys_and_values = ops.cache(self.shape, -(-most_patches // BLOCK_SIZE))
         self._layers = [self._load_layer(names, index) for index in range(config.num_hidden_layers)]
         self._final_norm = self._load_norm(names.final_norm)
@@ -106,7 +108,7 @@ class VisionTransformer:
         for layer in self._layers:
             normed = ops.layer_norm(batch, hidden, *layer.attention_norm)
             weights = layer.qkv._replace(rotate=rotation is not None)
-            qkv = ops.project_qkv(batch, shape, cache, normed, Norm(None, 0), weights, rotation)
+            qkv = ops.project_qkv(batch, shape, cache, normed, Norm(scale=None, epsilon=0), weights, rotation)
             hidden = layer.output.add(ops, batch, hidden, ops.attend(batch, shape, cache, qkv, causal=False))
             inner = layer.widen.apply(ops, batch, ops.layer_norm(batch, hidden, *layer.mlp_norm), self._gelu)
             hidden = layer.narrow.add(ops, batch, hidden, inner)
@@ -132,7 +134,7 @@ class VisionTransformer:
         qkv = linear(3 * width // len(names.qkv), width, *names.qkv)
         return Layer(
             attention_norm=self._load_norm(f"{layer}.{names.attention_norm}"),
-            qkv=Qkv(qkv.weight, rotate=False, bias=qkv.bias),
+            qkv=Qkv(projection=qkv.weight, rotate=False, bias=qkv.bias),
             output=linear(width, width, names.output),
             mlp_norm=self._load_norm(f"{layer}.{names.mlp_norm}"),
             widen=linear(inner, width, "mlp.fc1"),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_lite.layout_header import CONSTANTS
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Bf16, Device, Records
 
@@ -47,16 +48,16 @@ def with_places(device: Device, batch: Batch, places: Sequence[tuple[int, int, i
 class Axis(IntEnum):
     """The fields of a place that a frequency of RoPE can follow."""
 
-    TIME = 0
-    Y = 1
-    X = 2
+    TIME = CONSTANTS["kAxisTime"]
+    Y = CONSTANTS["kAxisY"]
+    X = CONSTANTS["kAxisX"]
 
 
 class Gelu(IntEnum):
-    NONE = 0
-    TANH = 1
-    QUICK = 2
-    ERF = 3
+    NONE = CONSTANTS["Gelu::kNone"]
+    TANH = CONSTANTS["Gelu::kTanh"]
+    QUICK = CONSTANTS["Gelu::kQuick"]
+    ERF = CONSTANTS["Gelu::kErf"]
 
 
 class AttentionShape(NamedTuple):

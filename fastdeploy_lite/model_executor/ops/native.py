@@ -1,4 +1,7 @@
-"""The ops on custom kernels. custom_ops/common/ops.h has each kernel's arguments."""
+"""The ops on custom kernels. custom_ops/common/ops.h has each kernel's arguments.
+
+Kernels take them by position, so fields are passed by name and never by unpacking a NamedTuple.
+"""
 
 from typing import NamedTuple
 
@@ -69,7 +72,7 @@ class NativeOps:
 
     def embed(self, batch: Batch, embedding: PackedWeight) -> Buffer:
         hidden = self._output("hidden", embedding.inputs)
-        self._kernels.embed(batch.rows.count, batch.rows.buffer, *embedding, hidden)
+        self._kernels.embed(batch.rows.count, batch.rows.buffer, *_weight(embedding), hidden)
         return hidden
 
     def rotation(
@@ -97,36 +100,43 @@ class NativeOps:
         weights: Qkv,
         rotation: Buffer,
     ) -> Buffer:
-        options = [0 if option is None else option for option in (*norm, *weights[1:])]
-        if weights.rotate:
-            options.append(rotation)
         qkv = self._output("qkv", weights.projection.outputs)
-        self._kernels.project_qkv(*_paging(batch), *shape, cache, qkv, *weights.projection, hidden, *options)
+        self._kernels.project_qkv(
+            *_paged_attention(batch, shape, cache, qkv),
+            *_weight(weights.projection),
+            hidden,
+            0 if norm.scale is None else norm.scale,
+            norm.epsilon,
+            weights.rotate,
+            0 if weights.bias is None else weights.bias,
+            0 if weights.head_norms is None else weights.head_norms,
+            *((rotation,) if weights.rotate else ()),
+        )
         return qkv
 
     def attend(
         self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer, *, causal: bool = True
     ) -> Buffer:
         context = self._output("context", shape.heads * shape.head_dim)
-        self._kernels.attend(*_paging(batch), *shape, cache, qkv, causal, batch.lone_rows, context)
+        self._kernels.attend(*_paged_attention(batch, shape, cache, qkv), causal, batch.lone_rows, context)
         return context
 
     def add_projection(
         self, batch: Batch, hidden: Buffer, values: Buffer, projection: PackedWeight
     ) -> Buffer:
-        self._kernels.project(batch.rows.count, *projection, values, hidden, True)
+        self._kernels.project(batch.rows.count, *_weight(projection), values, hidden, True)
         return hidden
 
     def project(self, batch: Batch, values: Buffer, projection: PackedWeight) -> Buffer:
         projected = self._output("projected", projection.outputs)
         if projected is values:  # a GPU would overwrite inputs that it has yet to read
             projected = self._output("projected again", projection.outputs)
-        self._kernels.project(batch.rows.count, *projection, values, projected, False)
+        self._kernels.project(batch.rows.count, *_weight(projection), values, projected, False)
         return projected
 
     def layer_norm(self, batch: Batch, values: Buffer, norm: Norm, shift: Buffer) -> Buffer:
         normed = self._output("normed", values.shape[1] // 4)
-        self._kernels.layer_norm(batch.rows.count, values, *norm, shift, normed)
+        self._kernels.layer_norm(batch.rows.count, values, norm.scale, norm.epsilon, shift, normed)
         return normed
 
     def add_bias(self, batch: Batch, values: Buffer, bias: Buffer, *, gelu: Gelu = Gelu.NONE) -> Buffer:
@@ -136,7 +146,9 @@ class NativeOps:
     def add_gated_mlp(
         self, batch: Batch, hidden: Buffer, norm: Norm, gate_up: PackedWeight, down: PackedWeight
     ) -> Buffer:
-        self._kernels.add_gated_mlp(batch.rows.count, *down, *gate_up, hidden, *norm)
+        self._kernels.add_gated_mlp(
+            batch.rows.count, *_weight(down), *_weight(gate_up), hidden, norm.scale, norm.epsilon
+        )
         return hidden
 
     def add_experts(
@@ -149,17 +161,27 @@ class NativeOps:
         down: PackedWeight,
         vision: VisionExperts | None = None,
     ) -> Buffer:
-        banks = [router.gates, router.bias, *down, *gate_up]
+        banks = [router.gates, router.bias, *_weight(down), *_weight(gate_up)]
         if vision and batch.places and batch.has_vision:
-            banks += [batch.places.buffer, vision.gates, vision.bias, *vision.down, *vision.gate_up]
+            banks += [batch.places.buffer, vision.gates, vision.bias]
+            banks += [*_weight(vision.down), *_weight(vision.gate_up)]
         self._kernels.add_experts(
-            batch.rows.count, hidden, *norm, router.chosen, router.shared, router.normalize, *banks
+            batch.rows.count,
+            hidden,
+            norm.scale,
+            norm.epsilon,
+            router.chosen,
+            router.shared,
+            router.normalize,
+            *banks,
         )
         return hidden
 
     def logits(self, picks: Records, hidden: Buffer, norm: Norm, head: PackedWeight) -> Buffer:
         logits = self._output("logits", head.outputs, self._max_picks)
-        self._kernels.logits(picks.count, picks.buffer, *head, hidden, *norm, logits)
+        self._kernels.logits(
+            picks.count, picks.buffer, *_weight(head), hidden, norm.scale, norm.epsilon, logits
+        )
         return logits
 
     def _pack(self, parts: tuple[Bf16, ...], joint: int, outputs: int, bits: int) -> PackedWeight:
@@ -167,7 +189,7 @@ class NativeOps:
         packed = self.device.empty(1, size)
         while (needed := self._kernels.pack(packed, joint, bits, self._in_background, *parts)) > size:
             size, packed = needed, self._reserved(1, needed)
-        return PackedWeight(packed, outputs, parts[0].shape[1], bits)
+        return PackedWeight(packed=packed, outputs=outputs, inputs=parts[0].shape[1], bits=bits)
 
     def _output(self, name: str, width: int, rows: int | None = None) -> Buffer:
         """Allocated once, so a step allocates nothing and can be captured in a graph."""
@@ -182,5 +204,23 @@ class NativeOps:
         return buffer
 
 
-def _paging(batch: Batch) -> tuple[int, Buffer, Buffer]:
-    return batch.rows.count, batch.rows.buffer, batch.blocks.buffer
+def _weight(weight: PackedWeight) -> tuple[Buffer, int, int, int]:
+    """What `Arguments::weight` reads."""
+    return weight.packed, weight.outputs, weight.inputs, weight.bits
+
+
+def _paged_attention(
+    batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer
+) -> tuple[Buffer | int, ...]:
+    """What `PagedAttention` reads."""
+    return (
+        batch.rows.count,
+        batch.rows.buffer,
+        batch.blocks.buffer,
+        shape.kv_heads,
+        shape.heads,
+        shape.head_dim,
+        shape.block_size,
+        cache,
+        qkv,
+    )

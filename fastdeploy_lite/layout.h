@@ -1,23 +1,14 @@
-// The records that Python and the kernels exchange. model_executor/ops/layout.py describes the same bytes.
+// The records and constants that Python and the kernels share. layout_header.py reads this file too, and
+// takes only plain declarations of the forms below.
 #pragma once
 
 #include <stdint.h>
 
-#ifdef __CUDACC__
-#define FD_INLINE __host__ __device__ __forceinline__
-#else
-#define FD_INLINE inline __attribute__((always_inline))
-#endif
-
 namespace fd {
-
-using Bf16 = uint16_t;
-
-FD_INLINE constexpr int ceil_div(int64_t value, int unit) { return (value + unit - 1) / unit; }
 
 constexpr int kNoToken = -1;
 // In place of a pick's row of masks. `sample` leaves a settled pick alone, and one put off is not committed.
-enum MaskRow { kNoMask = -1, kSettled = -2, kPutOff = -3 };
+enum MaskRow : int32_t { kNoMask = -1, kSettled = -2, kPutOff = -3 };
 constexpr int kMaxStopTokens = 64;
 constexpr int kMaxBiases = 1024;
 constexpr int kMaxBadWordTokens = 2048;
@@ -30,6 +21,9 @@ constexpr int kGateRun = 32;
 // In a stack of matrices, each starts at a multiple of this many rows.
 constexpr int kStackUnit = 64;
 constexpr int kMaxExperts = 1024;
+
+enum Joint : int32_t { kJoined, kGated, kStacked };
+enum class Gelu : int32_t { kNone, kTanh, kQuick, kErf };
 
 // One token of a step. A sequence's rows are adjacent and in order.
 struct Row {
@@ -45,6 +39,9 @@ struct Place {
   int32_t x;
   int32_t vision;
 };
+
+// The fields of a place that a frequency of RoPE can follow.
+enum Axis : int32_t { kAxisTime, kAxisY, kAxisX };
 
 // A row whose next token is wanted. A slot has several adjacent picks when draft tokens are checked.
 struct Pick {

@@ -29,6 +29,10 @@ class Sequence:
         request = self.request
         return request.priority, request.id if request.call is None else request.call
 
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
     def drafted_from(self, start: int) -> list[int]:
         """The tokens and then the drafts, from this position on."""
         return self.tokens[start:] + self.drafts[max(start - len(self.tokens), 0) :]

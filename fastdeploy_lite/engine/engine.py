@@ -87,15 +87,15 @@ class Engine:
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[TokenOutput]:
         """`meanwhile` runs while a GPU computes, and may add and abort requests."""
+        if not self.resource_manager.is_unchanged:
+            self._runner.drop_next()
         if chunks := self.resource_manager.schedule():
             result = self._compute(chunks, meanwhile)
         else:
             result = StepResult([], {})
             meanwhile()
-            if self.busy:
-                time.sleep(
-                    WAIT_SECONDS
-                )  # every request is waiting for its grammar, a transfer or a lease's end
+            if self.busy:  # every request is waiting for its grammar, a transfer or a lease's end
+                time.sleep(WAIT_SECONDS)
         outputs = self.resource_manager.commit(result)
         for output in outputs:
             if output.finish:
@@ -110,11 +110,15 @@ class Engine:
     def _compute(self, chunks: list[Chunk], meanwhile: Callable[[], None]) -> StepResult:
         manager, runner, guides = self.resource_manager, self._runner, self._guides
         if self._speculator:
-            chunks = self._speculator.extend(chunks, manager.lend)
+            chunks = self._speculator.extend(chunks, None if runner.is_ahead else manager.lend)
+        is_quiet = not self._speculator or self._speculator.is_quiet
+        repeats = runner.can_run_ahead and is_quiet and manager.look_ahead(chunks)
         plan = manager.plan(chunks, guides.mask_of, time.monotonic())
         runner.forward(plan)
         runner.sample()
         meanwhile()
+        if repeats and manager.is_unchanged:
+            runner.prepare_next()
         request_ids = (chunk.sequence.request.id for chunk in chunks)
         put_off = guides.settle(zip(request_ids, plan.spans, strict=True), runner.resample) if guides else []
         result = runner.finish(put_off)

@@ -118,7 +118,9 @@ class Sampler:
         self._history.write(history, slot)
 
     def interrupt(self, slot: int, interruption: Interruption) -> None:
-        self._slots.write(np.array([interruption], layout.INTERRUPTION), slot)
+        record = np.zeros(1, layout.INTERRUPTION)
+        record["reason"], record["length"] = interruption.reason, interruption.length
+        self._slots.write(record, slot)
 
     def mask(self, masks: Sequence[Mask]) -> None:
         """Takes each pick's grammar mask, for the next `sample`. A step without any copies nothing."""

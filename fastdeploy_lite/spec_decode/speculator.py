@@ -25,6 +25,8 @@ SMOOTHING = 1 / 16
 CAUTION = 1.1
 # A graph's first run allocates, and its second is captured.
 GPU_WARM_UP = 2
+# For this long after a draft was wanted, no step starts before it is scheduled.
+KEEN_STEPS = 8
 
 Lend = Callable[[Sequence], bool]  # finds a cache position for one more draft token
 
@@ -53,15 +55,25 @@ class Speculator:
         self._costs, self._draft_costs, self._hits = PassCosts(warm_up), PassCosts(warm_up), HitRates()
         self._ledger = Ledger()
         self._drafts: list[_Draft] = []
-        self._step = self._batch_size = 0
+        self._step = self._batch_size = self._keen_steps = 0
         self._started = self._drafted = self._plain_seconds = self._tokens = self._seconds = 0.0
 
-    def extend(self, chunks: list[Chunk], lend: Lend) -> list[Chunk]:
-        """Only a step in which every request is decoding has time to spare."""
-        self._drafts = []
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it has not wanted a draft for a while."""
+        return not self._keen_steps
+
+    def extend(self, chunks: list[Chunk], lend: Lend | None) -> list[Chunk]:
+        """Only a step in which every request is decoding has time to spare. Without `lend` it is too late
+        for this one, but a draft that it would have had makes the speculator keen."""
+        self._drafts, self._keen_steps = [], max(self._keen_steps - 1, 0)
         if len(chunks) > self._options.max_batch_size or not all(chunk.decodes for chunk in chunks):
             return chunks
         self._step += 1
+        if self._model.is_loaded:
+            self._keen_steps = KEEN_STEPS
+            if not lend:
+                return chunks
         if not self._ledger.allows(len(chunks)):
             return chunks
         self._started = time.perf_counter()
@@ -105,7 +117,7 @@ class Speculator:
                 self._hits.record(kind, prior, token == output.token)
 
     def _add_tokens(
-        self, active: list[_Draft], rows: int, costs: Curve, rate: float, lend: Lend
+        self, active: list[_Draft], rows: int, costs: Curve, rate: float, lend: Lend | None
     ) -> list[_Draft]:
         """Gives each draft at most one more token, and returns those that took it."""
         for draft in active:
@@ -140,7 +152,7 @@ class Speculator:
             draft.guesses[-1] += guess, ANY_MODEL_GUESS._replace(token=guess.token)
         self._draft_costs.record(rows, time.perf_counter() - started, self._step)
 
-    def _take(self, draft: _Draft, row_price: float, lend: Lend) -> bool:
+    def _take(self, draft: _Draft, row_price: float, lend: Lend | None) -> bool:
         sequence, guess = draft.sequence, draft.choice
         draft.chance *= self._chance(guess)
         if (
@@ -150,8 +162,8 @@ class Speculator:
             or not self._may_grow(sequence)
         ):
             return False
-        guide = self._guides.get(sequence.request.id)
-        if not lend(sequence) or (guide and not guide.try_draft(guess.token)):
+        guide, self._keen_steps = self._guides.get(sequence.request.id), KEEN_STEPS
+        if not (lend and lend(sequence)) or (guide and not guide.try_draft(guess.token)):
             return False
         sequence.drafts.append(guess.token)
         return True
@@ -161,6 +173,5 @@ class Speculator:
 
     def _may_grow(self, sequence: Sequence) -> bool:
         """The real pass adds a token of its own after the drafts."""
-        request, guide = sequence.request, self._guides.get(sequence.request.id)
-        room = len(request.prompt) + request.max_tokens - len(sequence.tokens) - len(sequence.drafts)
-        return room > 1 and (not guide or guide.takes_drafts)
+        guide = self._guides.get(sequence.request.id)
+        return sequence.tokens_left - len(sequence.drafts) > 1 and (not guide or guide.takes_drafts)

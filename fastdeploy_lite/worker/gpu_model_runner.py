@@ -2,11 +2,13 @@
 
 from array import array
 
+from fastdeploy_lite.model_executor.models.decoder import Decoder
+from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
 from fastdeploy_lite.request import MAX_TOP_LOGPROBS, Request, Sampling
 from fastdeploy_lite.step import Admission, Span, StepPlan
 from fastdeploy_lite.worker.cache import Cache
 from fastdeploy_lite.worker.memory_plan import MemoryPlan, quantized_bytes
-from fastdeploy_lite.worker.model_runner import ModelRunner
+from fastdeploy_lite.worker.model_runner import REJECTED, ModelRunner
 from fastdeploy_lite.worker.step_input import Limits
 
 LOADING_BYTES = 2**30
@@ -38,6 +40,40 @@ class GPUModelRunner(ModelRunner):
     DEFAULT_SEQS = 256
     DEFAULT_BATCHED_TOKENS = 2048
 
+    _ahead: list[tuple[Span, int]]  # the last step's spans, each with the token that followed
+
+    def prepare_next(self) -> None:
+        """Its forward pass then starts the moment this step's tokens are known, and runs while the host
+        commits them and schedules that very step."""
+        self._input.advance()
+        self._is_prepared = True
+
+    def drop_next(self) -> None:
+        if self.is_ahead:
+            self._sampler.outcomes(1)  # waits, since it writes to blocks that may now be given away
+        self._is_prepared = self.is_ahead = False
+
+    def _on_sampled(self, outcomes: list[tuple[int, int, int, int]]) -> None:
+        tokens = [token for token, label, finish, _ in outcomes if label != REJECTED and not finish]
+        if self._is_prepared and len(tokens) == len(outcomes):
+            self._input.upload(tokens)
+            self._replay(self.weights.decoder)
+            self._ahead, self.is_ahead = list(zip(self._picked, tokens, strict=True)), True
+        self._is_prepared = False
+
+    def _launch(self, decoder: Decoder, plan: StepPlan) -> None:
+        has_begun = self.is_ahead and decoder is self.weights.decoder and self._is_what_began(plan.spans)
+        self.is_ahead = False
+        if not has_begun:
+            super()._launch(decoder, plan)
+
+    def _is_what_began(self, spans: list[Span]) -> bool:
+        return len(spans) == len(self._ahead) and all(
+            (span.slot, span.start, span.tokens, span.picks) == (last.slot, last.start + 1, [token], 1)
+            and span.blocks.startswith(last.blocks)
+            for span, (last, token) in zip(spans, self._ahead, strict=True)
+        )
+
     def _claim_working_memory(self, max_model_len: int) -> None:
         """Runs a largest step, since kernels allocate at their first use and keep what they have.
 
@@ -48,10 +84,11 @@ class GPUModelRunner(ModelRunner):
             return
         self._allocate(Cache(self._device, self.weights.decoder, 1), max_model_len)
         length = max_model_len - 1  # as long as a context gets
-        slots = min(config.max_num_seqs, config.max_num_batched_tokens)
+        most_rows = config.max_num_batched_tokens
+        most_slots = min(config.max_num_seqs, most_rows)
         request = Request(0, [0] * length, 1, Sampling(presence_penalty=1), logprobs=MAX_TOP_LOGPROBS)
         blocks = (array("i", [0]) * config.blocks_for(length)).tobytes()
-        for rows in (config.max_num_batched_tokens, slots):
+        for rows, slots in ((most_rows, 1), (most_rows, most_slots), (most_slots, most_slots)):
             sizes = [min(rows // slots + (slot < rows % slots), length) for slot in range(slots)]
             spans = [Span(slot, length - size, [0] * size, 1, blocks) for slot, size in enumerate(sizes)]
             self.forward(StepPlan(spans, [Admission(slot, request, request.prompt) for slot in range(slots)]))
@@ -60,5 +97,7 @@ class GPUModelRunner(ModelRunner):
 
     def _allocate(self, cache: Cache, max_model_len: int) -> None:
         super()._allocate(cache, max_model_len)
+        self._is_prepared = False
+        self.can_run_ahead = not isinstance(self.weights.model.vision, ErnieVision)  # its rows have places
         tokens, slots = len(self.vocabulary.token_bytes), self.config.max_num_seqs
         self._input.limits = Limits(tokens, self.config.block_size, cache.blocks, slots, max_model_len)

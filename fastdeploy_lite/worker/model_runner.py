@@ -40,6 +40,9 @@ class ModelRunner:
     DEFAULT_SEQS: ClassVar[int]
     DEFAULT_BATCHED_TOKENS: ClassVar[int]
 
+    can_run_ahead = False  # by `prepare_next`
+    is_ahead = False  # the next step's forward pass has begun
+
     def __init__(self, device: Device, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
         self._device = device
         self.vocabulary = vocabulary
@@ -95,6 +98,7 @@ class ModelRunner:
         requests = [self._requests[span.slot] for span in self._picked]
         outcomes = self._sampler.outcomes(len(requests))
         scores = self._sampler.score(self._logits[self.weights.decoder], [each.logprobs for each in requests])
+        self._on_sampled(outcomes)
         outputs = [
             TokenOutput(request.id, token, LABELS[label], FINISHES[finish], THINKING_ENDS[end], score)
             for request, (token, label, finish, end), score in zip(requests, outcomes, scores, strict=True)
@@ -111,6 +115,15 @@ class ModelRunner:
         scores = list(filter(None, self._sampler.score(self._logits[draft], [rivals] * len(self._picked))))
         tokens = self._sampler.tokens(len(self._picked))
         return [(tokens[end - 1], scores[end - 1]) for end in accumulate(span.picks for span in plan.spans)]
+
+    def prepare_next(self) -> None:
+        """Says that the next step will have these same requests, each one position on, unless one ends."""
+
+    def drop_next(self) -> None:
+        """Says that it will not after all."""
+
+    def _on_sampled(self, outcomes: list[tuple[int, int, int, int]]) -> None:
+        """The device is idle from here on."""
 
     def _claim_working_memory(self, max_model_len: int) -> None:
         """For a device that must know it before the cache is sized."""
@@ -134,15 +147,23 @@ class ModelRunner:
             self._sampler.sample(self._input.picks, self._logits[decoder])
 
     def _run(self, decoder: Decoder, plan: StepPlan) -> None:
-        batch, picks = self._input.write(plan.spans, self._requests), self._input.picks
+        self._batch = self._input.stage(plan.spans, self._requests)
         self._picked = [span for span in plan.spans for _ in range(span.picks)]
+        self._launch(decoder, plan)
+
+    def _launch(self, decoder: Decoder, plan: StepPlan) -> None:
+        batch, picks = self._batch, self._input.picks
+        self._input.upload()
         if plan.has_drafts:
             self._sampler.write_drafts(picks, batch.rows)
         # Every row is then its sequence's last or a draft, which only with ERNIE can be part of an image.
         if batch.rows.count == picks.count and not batch.has_vision:
-            self._graphs.run((decoder, picks.count), lambda: self._compute(decoder, batch, []))
+            self._replay(decoder)
         else:
             self._compute(decoder, batch, plan.spans)
+
+    def _replay(self, decoder: Decoder) -> None:
+        self._graphs.run((decoder, self._input.picks.count), lambda: self._compute(decoder, self._batch, []))
 
     def _compute(self, decoder: Decoder, batch: Batch, spans: list[Span]) -> None:
         """`spans` may be left out if none has an image or a prompt to score."""

@@ -1,7 +1,7 @@
 """A step's rows, picks, places and block lists, in one buffer, so that they reach the device in one copy."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -61,8 +61,8 @@ class StepInput:
         self._host_picks, self._host_rows, self._host_blocks = staging
         self._staging = [staged.view(layout.INDEX) for staged in staging]
 
-    def write(self, spans: list[Span], requests: Mapping[int, Request]) -> Batch:
-        """`requests` are by slot."""
+    def stage(self, spans: list[Span], requests: Mapping[int, Request]) -> Batch:
+        """On the host. `requests` are by slot."""
         picks, rows, blocks = array("i"), array("i"), array("i")  # flat, since NumPy is slow to read tuples
         self.first_rows.clear()
         row = 0
@@ -82,19 +82,33 @@ class StepInput:
             row,
             len(blocks),
         )
-        if self.limits:
-            staged_picks, staged_rows = (self.picks.count, self._host_picks), (row, self._host_rows)
-            self._kernels.check_step(
-                *self.limits, *staged_picks, *staged_rows, len(blocks), self._host_blocks
-            )
+        self._check()
         has_vision = self._stage_places(spans, requests) if self._placed else False
-        self._kernels.upload(
-            self._host[: self._blocks_start + blocks.itemsize * len(blocks)], self._buffer, 0
-        )
         lone_rows = row
         if self.picks.count < row:
             lone_rows = sum(1 for _ in takewhile(lambda span: len(span.tokens) == 1, spans))
         return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision)
+
+    def advance(self) -> None:
+        """Moves each staged row, which is its own pick, one position on. `upload` is given their tokens."""
+        self._host_rows["position"][: self._rows.count] += 1
+        self._host_picks["length"][: self._rows.count] += 1
+        self._check()
+
+    def upload(self, tokens: Sequence[int] = ()) -> None:
+        if tokens:
+            self._host_rows["token"][: len(tokens)] = tokens
+        end = self._blocks_start + self._host_blocks.itemsize * self._blocks.count
+        self._kernels.upload(self._host[:end], self._buffer, 0)
+
+    def _check(self) -> None:
+        if limits := self.limits:
+            self._kernels.check_step(
+                *(limits.vocabulary, limits.block_size, limits.cache_blocks, limits.slots, limits.max_length),
+                *(self.picks.count, self._host_picks),
+                *(self._rows.count, self._host_rows),
+                *(self._blocks.count, self._host_blocks),
+            )
 
     def _stage_places(self, spans: list[Span], requests: Mapping[int, Request]) -> bool:
         """Returns whether any is part of an image."""

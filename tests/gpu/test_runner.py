@@ -123,6 +123,33 @@ def test_a_decode_step_makes_one_copy_in_and_one_out(gpu, folder):
     assert calls == {"upload": 1, "replay": 1, "download": 1}
 
 
+@pytest.mark.parametrize("drafts", [None, "ngram"])
+def test_a_step_starts_before_it_is_scheduled_and_that_changes_no_reply(gpu, folder, drafts):
+    """The replies cross blocks, and one ends by length, one by a stop token and one by its client."""
+
+    def run(ahead, stops=()):
+        engine = start_engine(gpu, folder, drafts, max_num_seqs=3, num_gpu_blocks_override=12)
+        engine._runner.can_run_ahead, replies, early = ahead, [[], [], [], []], 0
+        for index in range(4):
+            sampling = Sampling(seed=index, ignore_eos=True, stop_token_ids=list(stops) * (index == 1))
+            engine.add(Request(index, [7 + index] * (9 + index), 14 + 3 * index, sampling))
+        for step in itertools.takewhile(lambda _: engine.busy, itertools.count()):
+            early += engine._runner.is_ahead
+            if step == 5:
+                engine.abort(2)
+            for output in engine.step():
+                replies[output.request_id].append(output.token)
+        assert engine.stats().cache_usage == 0
+        return replies, early
+
+    stops = [run(False)[0][1][9]]
+    (expected, _), calls = run(False, stops), count_calls(gpu, "replay")
+    replies, early = run(True, stops)
+    assert replies == expected and len(replies[1]) <= 10 and early >= 12
+    # Only the abort costs a pass: any other that began early was the one that was then scheduled.
+    assert calls["replay"] <= 5 + len(replies[3]) + 1
+
+
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [

@@ -50,8 +50,10 @@ class Placement:
 
     def extend(self, sequence: Sequence, tokens: int, hits: Collection[int] = ()) -> bool:
         """Finds room for that many tokens in all, if there is any."""
+        if tokens <= len(sequence.blocks) * self._config.block_size:
+            return True
         missing = self._config.blocks_for(tokens) - len(sequence.blocks) - len(hits)
-        blocks = self._pool.acquire(list(hits), max(missing, 0))
+        blocks = self._pool.acquire(list(hits), missing)
         sequence.blocks.extend(blocks or ())
         return blocks is not None
 

@@ -57,10 +57,12 @@ class ResourceManagerV1:
         self._stats = EngineStats()
         self._chunks: dict[Sequence, Chunk] = {}  # of the step that is being scheduled
         self._budget = 0
+        self.is_unchanged = False  # no request has come, gone or moved since `schedule` began
 
     def add(self, request: Request) -> None:
         self.waiting.add(Sequence(request, request.prompt))
         self._scores.add(request)
+        self.is_unchanged = False
 
     def remove(self, request_id: int) -> None:
         """Harmless if the request has already ended."""
@@ -69,6 +71,7 @@ class ResourceManagerV1:
             self._vacate(sequence)
         elif sequence := self.waiting.get(request_id):
             self.waiting.remove(sequence)
+            self.is_unchanged = False
             self.decline(sequence.request)
 
     def decline(self, request: Request) -> None:
@@ -81,10 +84,10 @@ class ResourceManagerV1:
             self.pool.release(self._lessor.returned.popleft())
         if self._puller and self.waiting:
             self._puller.renew(lambda: {each.request.pull for each in self.waiting.firsts()})
-        preemptions = self._stats.preemptions
+        self.is_unchanged = True
         ready = [each for each in list(self.running.values()) if self._is_ready(each) and self._grow(each)]
         # After a preemption for blocks, a newcomer would only cause the next.
-        entrants = self._entrants() if self.waiting and preemptions == self._stats.preemptions else []
+        entrants = self._entrants() if self.waiting and self.is_unchanged else []
         self._chunks, self._budget = {}, self._config.max_num_batched_tokens
         behind = []
         for sequence in ready:
@@ -95,6 +98,15 @@ class ResourceManagerV1:
         if behind or entrants:
             self._share_out(list(dict.fromkeys(behind + entrants)))
         return list(self._chunks.values())
+
+    def look_ahead(self, chunks: list[Chunk]) -> bool:
+        """Whether the next step will repeat this one while `is_unchanged`. If so, its blocks are taken."""
+        is_steady = self.is_unchanged and len(chunks) == len(self.running) and not self._borrowers
+        return (
+            is_steady
+            and all(chunk.decodes and chunk.sequence.tokens_left > 1 for chunk in chunks)
+            and all(self._placement.extend(chunk.sequence, chunk.end + 1) for chunk in chunks)
+        )
 
     def plan(self, chunks: list[Chunk], mask_of: Callable[[int], Mask], now: float) -> StepPlan:
         """For the scheduled chunks, with any drafts added."""
@@ -307,8 +319,6 @@ class ResourceManagerV1:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the newest tokens by preempting those that rank last, perhaps this one."""
-        if len(sequence.tokens) <= len(sequence.blocks) * self._config.block_size:
-            return True
         while sequence.slot >= 0 and not self._placement.extend(sequence, len(sequence.tokens)):
             running = self.running.values()
             self._preempt(self._shares.last_ranked(running) if self._recomputes else next(reversed(running)))
@@ -335,6 +345,7 @@ class ResourceManagerV1:
         if pull := self._pulls.pop(sequence, None):
             pull.cancel()
         del self.running[sequence.request.id]
+        self.is_unchanged = False
         self._shares.count(sequence, -1)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.computed = -1, 0

@@ -114,6 +114,7 @@ class Engine:
         is_quiet = not self._speculator or self._speculator.is_quiet
         repeats = runner.can_run_ahead and is_quiet and manager.look_ahead(chunks)
         plan = manager.plan(chunks, guides.mask_of, time.monotonic())
+        started = time.perf_counter()
         runner.forward(plan)
         runner.sample()
         meanwhile()
@@ -122,6 +123,7 @@ class Engine:
         request_ids = (chunk.sequence.request.id for chunk in chunks)
         put_off = guides.settle(zip(request_ids, plan.spans, strict=True), runner.resample) if guides else []
         result = runner.finish(put_off)
+        manager.pace.record(sum(len(span.tokens) for span in plan.spans), time.perf_counter() - started)
         outputs = guides.follow(result.outputs)
         if self._speculator:
             self._speculator.observe(outputs)

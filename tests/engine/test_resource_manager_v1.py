@@ -258,3 +258,22 @@ def test_a_decode_node_admits_only_with_room_for_the_output_and_never_preempts_f
     assert not manager.stats().preemptions
     steps_until_done(manager, 23)
     assert bool(manager.stats().preemptions) == fails
+
+
+@pytest.mark.parametrize(
+    ("quickest", "row_seconds", "calls", "rows"),
+    [
+        (0.004, 0.0003, 2, 256),
+        (0.004, 0.002, 1, 175),
+        (0.004, 0.002, 2, 60),
+        (0.004, 1, 2, 32),
+        (0.1, 0.01, 1, 256),
+    ],
+)
+def test_slow_rows_make_for_smaller_steps_unless_every_step_is_slow(quickest, row_seconds, calls, rows):
+    manager = ResourceManagerV1(Config(max_num_seqs=SLOTS, max_num_batched_tokens=256), 400)
+    manager.pace.record(1, quickest)
+    manager.pace.record(128, 128 * row_seconds)
+    for index in range(calls):
+        manager.add(Request(index, [index] * 999, 1))
+    assert sum(chunk.end - chunk.start for chunk in manager.schedule()) == pytest.approx(rows, abs=1)

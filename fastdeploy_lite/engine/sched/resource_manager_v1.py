@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fastdeploy_lite.cache_manager.block_pool import BlockPool
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.sched.fairness import Shares
+from fastdeploy_lite.engine.sched.pace import Pace
 from fastdeploy_lite.engine.sched.placement import Placement
 from fastdeploy_lite.engine.sched.prompt_scores import PromptScores
 from fastdeploy_lite.engine.sched.queue import Queue
@@ -48,6 +49,7 @@ class ResourceManagerV1:
         self._placement = Placement(config, self.pool)
         self.waiting = Queue()
         self.running: dict[int, Sequence] = {}  # oldest first
+        self.pace = Pace()
         self._shares = Shares()
         self._scores = PromptScores()
         self._pulls: dict[Sequence, Pull] = {}
@@ -96,6 +98,8 @@ class ResourceManagerV1:
             elif sequence.slot >= 0 and self._budget:
                 self._spend(sequence, 1)
         if behind or entrants:
+            is_shared = len(self._shares.keys() | {each.call for each in entrants}) > 1
+            self._budget = int(min(self._budget, self.pace.prompt_rows(len(self._chunks), shared=is_shared)))
             self._share_out(list(dict.fromkeys(behind + entrants)))
         return list(self._chunks.values())
 

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    model_validator,
+)
 
 from fastdeploy_lite.json_text import parse_json
 from fastdeploy_lite.request import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Constraint, ConstraintKind
@@ -16,6 +24,12 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
+def _refuse_zero(value: int) -> int:
+    if not value:
+        raise ValueError("should be at least 1, or -1")
+    return value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -25,7 +39,7 @@ TokenId = Annotated[int, Field(ge=0, strict=True)]
 Budget = Annotated[int, Field(ge=-1), BeforeValidator(_refuse_boolean)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Phrase = Annotated[str, Field(max_length=1024)]
 
 
@@ -68,12 +82,16 @@ class GenerationFields(Fields):
         default={}, max_length=MAX_BIASES, fail_fast=True
     )
     bad_words: list[Phrase] = Field(default=[], max_length=512)
+    bad_words_token_ids: list[TokenId] = Field(default=[], max_length=512)
 
     stop: Annotated[list[Phrase], Field(max_length=64), BeforeValidator(_listed, Phrase | list[Phrase])] = []
     stop_token_ids: list[TokenId] = Field(default=[], max_length=MAX_STOP_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
 
+    # -1: as many as leave room for the reply.
+    truncate_prompt_tokens: Annotated[Budget, AfterValidator(_refuse_zero)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_refuse_boolean)] = 0
     cache_salt: Annotated[Phrase, Field(min_length=1)] | None = None
 

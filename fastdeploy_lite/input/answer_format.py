@@ -13,7 +13,7 @@ LAYOUT = b" \t\r\n\"'\\"
 
 def format_instructions(conversation: Conversation, shape: GuidedDecodingParams) -> str:
     """Empty if there is nothing to tell that the messages do not."""
-    if conversation.tool_choice not in ("auto", "none"):  # the reply is a call
+    if conversation.tool_mode == "required":  # the reply is a call
         return ""
     value: Any
     if isinstance(shape.json_schema, dict) and shape.json_schema:
@@ -22,7 +22,7 @@ def format_instructions(conversation: Conversation, shape: GuidedDecodingParams)
         value, order = shape.choice, "Your answer must be exactly one of these, without the quotes:"
     else:
         return ""
-    if conversation.tools and conversation.tool_choice == "auto":
+    if conversation.tools and conversation.tool_mode == "auto":
         order = f"Call a function first if you need one. When you answer: {order}"
     said = _bare("".join(each.content for each in conversation.messages if each.role != "assistant"))
     spellings = (

@@ -1,7 +1,8 @@
 """Chat messages as clients send them."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from itertools import groupby
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -21,6 +22,18 @@ class Function(Fields):
 class NamedTool(Fields):
     type: Literal["function"] = "function"
     function: Function
+
+
+class ToolSubset(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(Fields):
+    """The prompt keeps every tool, and so its place in the prefix cache."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class FunctionDefinition(Function):
@@ -49,6 +62,7 @@ class Message(Fields):
     content: str = ""
     # Each URL, after its place in `content`.
     images: SkipJsonSchema[list[tuple[int, str]]] = Field(default_factory=list, exclude=True)
+    is_attachment: SkipJsonSchema[bool] = Field(False, exclude=True)  # it carries the images of tool results
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -58,25 +72,43 @@ class Message(Fields):
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return _read_parts(content)[0] if isinstance(content, list) else content
+        return _read_parts(content).text if isinstance(content, list) else content
 
     @model_validator(mode="before")
     @classmethod
-    def _find_images(cls, given: Any) -> Any:
+    def _find_images_and_thoughts(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        images: list[tuple[int, str]] = []
+        parts = _Parts("", [], "")
         with suppress(ValueError):  # _join_parts reports it, under the field's name
-            images = _read_parts(given["content"])[1] if isinstance(given.get("content"), list) else []
-        if images and given.get("role") != "user":
-            raise ValueError("only a user message may have images")
-        return given | {"images": images}
+            parts = _read_parts(given["content"]) if isinstance(given.get("content"), list) else parts
+        if parts.images and given.get("role") not in ("user", "tool"):
+            raise ValueError("only a user message or a tool's result may have images")
+        if parts.thoughts and given.get("role") != "assistant":
+            raise ValueError("only an assistant message may have thinking")
+        thoughts = given.get("reasoning_content") or parts.thoughts or None
+        return given | {"images": parts.images, "is_attachment": False, "reasoning_content": thoughts}
 
 
-def _read_parts(parts: list[Any]) -> tuple[str, list[tuple[int, str]]]:
-    pieces, images, length, separator = [], [], 0, ""
+class _Parts(NamedTuple):
+    text: str
+    images: list[tuple[int, str]]
+    thoughts: str
+
+
+def _read_parts(parts: list[Any]) -> _Parts:
+    pieces, images, thoughts, length, separator = [], [], [], 0, ""
     for part in parts:
         match part:
+            case {"type": "thinking", "thinking": list(inner)}:  # Mistral's
+                thoughts.append(_read_parts(inner).text)
+            case {"type": "thinking", "thinking": str(text)} | {
+                "type": "thinking" | "reasoning",
+                "text": str(text),
+            }:
+                thoughts.append(text)
+            case {"type": "redacted_thinking"}:
+                pass
             case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
                 images.append((length, url))
                 separator = ""
@@ -89,7 +121,7 @@ def _read_parts(parts: list[Any]) -> tuple[str, list[tuple[int, str]]]:
                 raise ValueError(
                     'a part must be {"type": "text", "text"} or {"type": "image_url", "image_url": {"url"}}'
                 )
-    return "".join(pieces), images
+    return _Parts("".join(pieces), images, "\n".join(thoughts))
 
 
 class ThinkingSwitch(Fields):
@@ -116,9 +148,18 @@ class Conversation(ThinkingSwitch):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     schema_in_prompt: bool | None = None  # None: the server's default
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    @property
+    def tool_mode(self) -> str:
+        """auto, none or required."""
+        if isinstance(choice := self.tool_choice, AllowedTools):
+            subset = choice.allowed_tools
+            return "none" if subset.mode == "auto" and not subset.tools else subset.mode
+        return choice if isinstance(choice, str) else "required"
 
     @field_validator("tools", mode="wrap", json_schema_input_type=list[Tool])
     @classmethod
@@ -129,6 +170,21 @@ class Conversation(ThinkingSwitch):
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")
         return tools
+
+    @field_validator("messages")
+    @classmethod
+    def _attach_images_of_results(cls, messages: list[Message]) -> list[Message]:
+        """Templates show images only in a user's message, so one follows the results that have any."""
+        attached = []
+        for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+            run = list(group)
+            images = [(0, url) for message in run for _, url in message.images] if is_result else []
+            attached += [message.model_copy(update={"images": []}) for message in run] if images else run
+            if images:
+                attached.append(
+                    Message(role="user").model_copy(update={"images": images, "is_attachment": True})
+                )
+        return attached
 
     @field_validator("messages")
     @classmethod

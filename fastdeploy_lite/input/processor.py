@@ -15,6 +15,7 @@ from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.served_model import MODEL_DEFAULTS, ServedModel
 from fastdeploy_lite.input.thinking_plan import ThinkingPlan, ThinkingPlanner, reply_room
 from fastdeploy_lite.input.tools import ToolUse, tool_use
+from fastdeploy_lite.input.truncation import longest_prompt, truncated, without_oldest_turns
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.reasoning.markers import Start
 from fastdeploy_lite.request import (
@@ -28,6 +29,7 @@ from fastdeploy_lite.request import (
 from fastdeploy_lite.sampling_params import SamplingParams
 
 PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
+MOST_TRUNCATED = 2**20
 TOO_LONG = "context_length_exceeded"
 VERBATIM_KINDS = (ConstraintKind.REGEX, ConstraintKind.CHOICE, ConstraintKind.GRAMMAR)
 
@@ -51,6 +53,7 @@ class InputProcessor:
     def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
         answer_format = _answer_format(params)
         instructions = self._instructions(conversation, params)
+        conversation = self._shortened(conversation, params, instructions)
         try:
             prompt, tiles, start = self._render(conversation, params, instructions)
             self._check_prompt(prompt)
@@ -74,18 +77,21 @@ class InputProcessor:
         params: SamplingParams,
         *,
         enable_thinking: bool | None = None,
+        add_special_tokens: bool = True,
     ) -> list[Job]:
         answer_format = _answer_format(params)  # it may be large, so the prompts share one
         jobs = []
         for given in prompts:
-            prompt = self._encode_prompt(given, add_special_tokens=True) if isinstance(given, str) else given
+            prompt = self._encode(given, params, add_special_tokens) if isinstance(given, str) else given
+            prompt = truncated(prompt, params, self.max_model_len)
             self._check_prompt(prompt)
             plan = self._planner.completion(prompt, params, enable_thinking)
             jobs.append(self._job(plan, params, answer_format, ToolUse(), []))
         return jobs
 
     def chat_token_ids(self, conversation: Conversation, params: SamplingParams) -> list[int]:
-        return self._render(conversation, params, self._instructions(conversation, params))[0]
+        instructions = self._instructions(conversation, params)
+        return self._render(self._shortened(conversation, params, instructions), params, instructions)[0]
 
     @property
     def reads_images(self) -> bool:
@@ -107,25 +113,45 @@ class InputProcessor:
             raise RequestError("A message has an image, but this model reads only text.", "messages")
         switch = self._planner.switch(params, conversation.wants_thinking())
         text, start = self._model.template.render(conversation, switch, instructions, has_budget=has_budget)
-        if not (urls and tiler):
-            return self._encode_prompt(text), [], start
-        text, pixels = tiler.expand(text, urls)
-        prompt = self._encode_prompt(text)
-        return prompt, tiler.locate(prompt, pixels), start
+        text, pixels = tiler.expand(text, urls) if urls and tiler else (text, [])
+        whole = self._encode(text, params)
+        prompt = truncated(whole, params, self.max_model_len)
+        if len(prompt) < len(whole) and (urls or params.truncation_side == "right"):
+            message = "That could cut an image or the start of the reply. Send truncation: 'auto' instead."
+            raise RequestError(f"truncate_prompt_tokens: {message}", "truncate_prompt_tokens")
+        return prompt, tiler.locate(prompt, pixels) if urls and tiler else [], start
+
+    def _shortened(
+        self, conversation: Conversation, params: SamplingParams, instructions: str
+    ) -> Conversation:
+        def fits(shorter: Conversation) -> bool:
+            try:
+                return len(self._render(shorter, params, instructions)[0]) <= longest_prompt(
+                    params, self.max_model_len
+                )
+            except RequestError as error:
+                if error.code != TOO_LONG:
+                    raise
+                return False
+
+        return without_oldest_turns(conversation, fits) if conversation.truncation == "auto" else conversation
 
     def _instructions(self, conversation: Conversation, params: SamplingParams) -> str:
         asked, shape = conversation.schema_in_prompt, params.guided_decoding
         is_shown = self._config.schema_in_prompt if asked is None else asked
         return format_instructions(conversation, shape) if shape and is_shown else ""
 
-    def _encode_prompt(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        if self._tokenizer.is_plainly_over(text, self.max_model_len):
-            raise self._too_long(f"over {self.max_model_len:,}")
+    def _encode(self, text: str, params: SamplingParams, add_special_tokens: bool = False) -> list[int]:
+        most = max(self.max_model_len, MOST_TRUNCATED if params.truncate_prompt_tokens else 0)
+        if self._tokenizer.is_plainly_over(text, most):
+            raise self._too_long(f"over {most}")
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _too_long(self, size: str) -> RequestError:
+        """Clients look for OpenAI's first sentence, to know that they should shorten the conversation."""
         return RequestError(
-            f"The prompt has {size} tokens, but it and the reply must fit in {self.max_model_len:,}. "
+            f"This model's maximum context length is {self.max_model_len} tokens. However, the prompt has "
+            f"{size} tokens, and the reply must fit too. "
             "Shorten it, or restart with a larger --max-model-len.",
             "prompt",
             code=TOO_LONG,
@@ -135,7 +161,7 @@ class InputProcessor:
         if not prompt:
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
         if len(prompt) >= self.max_model_len:
-            raise self._too_long(f"{len(prompt):,}")
+            raise self._too_long(str(len(prompt)))
         self._tokenizer.check_ids(prompt, "prompt")
 
     def _job(
@@ -195,6 +221,7 @@ class InputProcessor:
     def _sampling(self, params: SamplingParams, max_tokens: int, banned: tuple[int, ...]) -> Sampling:
         self._tokenizer.check_ids(list(params.logit_bias), "logit_bias")
         self._tokenizer.check_ids(params.stop_token_ids, "stop_token_ids")
+        self._tokenizer.check_ids(params.bad_words_token_ids, "bad_words_token_ids")
         given = {name: getattr(params, name) for name in MODEL_DEFAULTS | PASSED_THROUGH}
         fields = self._model.sampling_defaults | {
             name: value for name, value in given.items() if value is not None
@@ -203,7 +230,7 @@ class InputProcessor:
             fields["top_k"] = 0
         return Sampling(
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
-            bad_words=self._bad_words(tuple(params.bad_words), banned),
+            bad_words=self._bad_words(tuple(params.bad_words), (*banned, *params.bad_words_token_ids)),
             min_tokens=min(params.min_tokens, max_tokens),
             **fields,
         )

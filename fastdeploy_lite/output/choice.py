@@ -19,6 +19,7 @@ class Delta:
 
     index: int
     token_ids: list[int] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     reasoning: str | None = None  # None until a token has been thought
     content: str = ""
@@ -33,6 +34,7 @@ def join(deltas: Sequence[Delta]) -> Delta:
     return Delta(
         index=deltas[0].index,
         token_ids=[token for delta in deltas for token in delta.token_ids],
+        labels=[label for delta in deltas for label in delta.labels],
         scores=[scores for delta in deltas for scores in delta.scores],
         reasoning="".join(thoughts) if thoughts else None,
         content="".join(delta.content for delta in deltas),
@@ -85,6 +87,7 @@ class ChoiceWriter:
             return self._finish(delta, Finish.LENGTH)
         self.tokens += 1
         delta.token_ids.append(output.token)
+        delta.labels.append(Label.MARKER if self._is_marker_s_space(output) else output.label)
         if output.scores:
             delta.scores.append(output.scores)
         if output.thinking_end:
@@ -109,6 +112,10 @@ class ChoiceWriter:
             delta.content = self._stops.feed(self._decided() + self._text(output.token), may_stop=may_stop)
         finish = Finish.STOP if self._stops.matched else output.finish
         return self._finish(delta, finish) if finish else delta
+
+    def _is_marker_s_space(self, output: TokenOutput) -> bool:
+        is_dropped = output.label == Label.ANSWER and self._follows_marker and not self.job.verbatim
+        return is_dropped and self._shown_bytes[output.token].isspace()
 
     def _text(self, token: int) -> str:
         text = self._decoder.decode(self._shown_bytes[token])

@@ -4,7 +4,7 @@ from fastdeploy_lite.config import Config
 from fastdeploy_lite.request import UNLIMITED
 from fastdeploy_lite.sampling_params import SamplingParams
 
-EFFORT_PERCENT = {"none": 0, "minimal": 10, "low": 20, "medium": 50, "high": 80, "xhigh": 95}
+EFFORT_PERCENT = {"none": 0, "minimal": 10, "low": 20, "medium": 50, "high": 80, "xhigh": 95, "max": 95}
 DEFAULT_PERCENT = 80
 # The first is often a line break.
 ANSWER_TOKENS = 2

@@ -43,7 +43,8 @@ def test_a_whole_reply_is_the_joined_stream(server, fields):
         assert ends == [choice.reasoning_end_reason] * bool(choice.reasoning_end_reason)
         assert parts[0].delta.role == "assistant"
     assert not chunks[-1].choices and chunks[-1].usage.total_tokens == whole.usage.total_tokens
-    assert whole.usage.completion_tokens == sum(len(choice.logprobs.content) for choice in whole.choices)
+    thoughts = [getattr(choice.logprobs, "reasoning_content", []) for choice in whole.choices]
+    assert sum(map(len, thoughts)) == whole.usage.completion_tokens_details.reasoning_tokens
 
 
 def test_the_client_s_stream_helper_assembles_the_reply(server):
@@ -286,7 +287,7 @@ def test_models(server):
         (CHAT, {"messages": user([{"type": "image_url", "image_url": "data:,"}])}, "messages", "only text"),
         (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages.0.content", "a part must be"),
         (CHAT, {"messages": user("word " * 3000)}, "prompt", "--max-model-len"),
-        (CHAT, {"messages": user("word " * 2_000_000)}, "prompt", "over 2,048"),
+        (CHAT, {"messages": user("word " * 2_000_000)}, "prompt", "over 2048"),
         (CHAT, {"temperature": -1}, "temperature", "greater than or equal to 0"),
         (CHAT, {"n": 129}, "n", "128"),
         (CHAT, {"max_tokens": 0}, "max_tokens", "at least 1"),
@@ -305,7 +306,7 @@ def test_models(server):
         (COMPLETE, {"prompt": ""}, "prompt", "empty"),
         (COMPLETE, {"prompt": [49152]}, "prompt", "0 to 49151"),
         (COMPLETE, {"prompt": [5, -1]}, "prompt.0.1", "greater than or equal to 0"),
-        (COMPLETE, {"prompt": [5] * 2048}, "prompt", "2,048"),
+        (COMPLETE, {"prompt": [5] * 2048}, "prompt", "2048"),
         (COMPLETE, {"prompt": ["a"] * 9, "n": 128}, "n", "1,024"),
         (COMPLETE, {"suffix": "a"}, "suffix", "not implemented"),
     ],

@@ -146,3 +146,10 @@ def test_text_alone_works_and_a_user_s_image_marker_stays_text(vision):
 def test_bad_images_are_a_400(vision, messages, says):
     with pytest.raises(openai.BadRequestError, match=says):
         vision.chat(messages)
+
+
+def test_the_model_sees_an_image_in_a_tool_s_result(vision):
+    called = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "look"}}]}
+    shown = ask(CAT)[0] | {"role": "tool", "tool_call_id": "c"}
+    reply = vision.chat([*user("Look."), called, shown, *user("What animal is that?")], max_tokens=12)
+    assert "cat" in reply.choices[0].message.content.lower()

@@ -67,7 +67,7 @@ def test_thinking_is_controlled_as_it_is_online(llm, fields, expected):
 def test_mistakes_are_named(llm):
     with pytest.raises(ValueError, match="temprature"):
         SamplingParams(temprature=1)
-    with pytest.raises(ValueError, match="must fit in 256"):
+    with pytest.raises(ValueError, match="maximum context length is 256 tokens"):
         llm.generate(["fine", "word " * 300])
     with pytest.raises(ValueError, match="2 prompts but 1 sampling_params"):
         llm.generate(["a", "b"], [SamplingParams()])

@@ -114,10 +114,7 @@ def test_a_grammar_changes_no_thought_and_no_logprob(server):
     fields["schema_in_prompt"] = False
     free, held = (server.chat(**fields, **guided).choices[0] for guided in ({}, {"guided_choice": ["~"]}))
     assert (held.message.reasoning_content, held.message.content) == (free.message.reasoning_content, "~")
-    first_answer = 9
-    assert (
-        held.logprobs.content[first_answer].top_logprobs == free.logprobs.content[first_answer].top_logprobs
-    )
+    assert held.logprobs.content[0].top_logprobs == free.logprobs.content[0].top_logprobs
 
 
 def test_annotations_and_a_one_of_that_cannot_overlap_are_accepted(server):

@@ -27,6 +27,11 @@ class ConstraintFields(BaseModel):
 def guided_fields(given: Mapping[str, Any]) -> dict[str, Any] | None:
     """`given` is the request's extra fields."""
     found = [(name, kind, given.get(name)) for name, kind in GUIDED_FIELDS.items()]
+    # As llama.cpp spells them.
+    found += [
+        ("grammar", "grammar", given.get("grammar") or None),
+        ("json_schema", "json", given.get("json_schema")),
+    ]
     nested = given.get("structured_outputs", {})
     if not isinstance(nested, dict):
         raise RequestError(
@@ -45,7 +50,7 @@ def guided_fields(given: Mapping[str, Any]) -> dict[str, Any] | None:
     if not found:
         return None
     name, kind, value = found[0]
-    described = given[name]["json_schema"] if (name, kind) == ("response_format", "json") else {}
+    described = given[name].get("json_schema", {}) if (name, kind) == ("response_format", "json") else {}
     return {kind: value, "param": name, "description": described.get("description")}
 
 
@@ -53,6 +58,8 @@ def _response_format(given: Any) -> tuple[str, Any]:
     match given:
         case {"type": "text"}:
             return "json", None
+        case {"type": "json_object" | "json_schema", "schema": dict(schema)} if "json_schema" not in given:
+            return "json", schema  # llama.cpp's
         case {"type": "json_object"}:
             return "json_object", True
         case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from fastdeploy_lite.entrypoints.completions.protocol import GenerationRequest
-from fastdeploy_lite.entrypoints.serving.encoding import Json, event
+from fastdeploy_lite.entrypoints.serving.encoding import KEEP_ALIVE, Json, event
 from fastdeploy_lite.entrypoints.serving.error_shapes import error_body
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 from fastdeploy_lite.output.tool_calls import ToolCall
-from fastdeploy_lite.request import Scores
+from fastdeploy_lite.request import Label, Scores
 
 
 class ReplyFormat(ABC):
@@ -34,6 +34,7 @@ class ReplyFormat(ABC):
             "model": model_name,
         }
         self.fields: Json = {}  # further ones for a whole reply
+        self._streamed = [0] * len(reply.requests)
         reply.name = str(self._head["id"])
         self._chunk_head: Json = {**self._head, "object": self.CHUNK_OBJECT}
         if request.stream_options.include_usage:
@@ -50,7 +51,16 @@ class ReplyFormat(ABC):
         }
 
     def stream_delta(self, delta: Delta) -> bytes:
-        return event({**self._chunk_head, "choices": [self._choice(delta, whole=False)]})
+        chunk = {**self._chunk_head, "choices": [self._choice(delta, whole=False)]}
+        if self.request.stream_options.continuous_usage_stats:  # the choice's own, as in vLLM
+            self._streamed[delta.index] += len(delta.token_ids)
+            chunk["usage"] = _counts(
+                len(self.reply.job_of_choice[delta.index].prompt), self._streamed[delta.index]
+            )
+        return event(chunk)
+
+    def stream_keep_alive(self) -> bytes:
+        return KEEP_ALIVE
 
     def stream_failure(self, error: RequestError) -> bytes:
         return event(error_body(error))
@@ -67,8 +77,9 @@ class ReplyFormat(ABC):
 
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
         extras: Json = {}
-        if whole or delta.reasoning is not None:
-            extras["reasoning_content"] = extras["reasoning"] = delta.reasoning
+        reasoning = delta.reasoning if self.request.include_reasoning else None
+        if whole or reasoning is not None:
+            extras["reasoning_content"] = extras["reasoning"] = reasoning
         if self.request.return_token_ids:
             extras["completion_token_ids"] = delta.token_ids
             if delta.prompt:
@@ -82,15 +93,19 @@ class ReplyFormat(ABC):
     def _usage(self) -> Json:
         usage = self.reply.usage()
         return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            **_counts(usage.prompt_tokens, usage.completion_tokens),
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
     def _token_text(self, token: int) -> str:
+        if self.request.return_tokens_as_token_ids:
+            return f"token_id:{token}"
         return self._tokenizer.token_bytes[token].decode(errors="backslashreplace")
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 def _tool_call(call: ToolCall, *, whole: bool) -> Json:
@@ -114,11 +129,19 @@ class ChatFormat(ReplyFormat):
             extras["content"] = delta.content or (None if whole and delta.tool_calls else "")
         if delta.tool_calls:
             extras["tool_calls"] = [_tool_call(call, whole=whole) for call in delta.tool_calls]
-        entries = [self._logprob(*pair) for pair in zip(delta.token_ids, delta.scores, strict=False)]
         return {
             "message" if whole else "delta": extras,
-            "logprobs": {"content": entries} if entries else None,
+            "logprobs": self._logprobs(delta) if delta.scores else None,
         }
+
+    def _logprobs(self, delta: Delta) -> Json:
+        """Markers are in neither list."""
+        logprobs: Json = {"content": []}
+        for token, label, scores in zip(delta.token_ids, delta.labels, delta.scores, strict=True):
+            if label != Label.MARKER and (label != Label.THINKING or self.request.include_reasoning):
+                name = "reasoning_content" if label == Label.THINKING else "content"
+                logprobs.setdefault(name, []).append(self._logprob(token, scores))
+        return logprobs
 
     def _logprob(self, token: int, scores: Scores) -> Json:
         top = [self._entry(*pair) for pair in zip(scores.top_ids, scores.top_logprobs, strict=True)]

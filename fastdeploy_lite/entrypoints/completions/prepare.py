@@ -22,9 +22,15 @@ def chat_completion(calls: Calls, body: bytes) -> Call:
     chat = parse(calls, protocol.ChatRequest, body)
     if chat.top_logprobs and not chat.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    job = calls.processor.chat(
-        chat, chat.sampling_params(logprobs=chat.top_logprobs if chat.logprobs else None)
-    )
+    params = chat.sampling_params(logprobs=chat.top_logprobs if chat.logprobs else None)
+    if (prompt := chat.raw_prompt) is None:
+        job = calls.processor.chat(chat, params)
+    elif chat.tools or any(message.images for message in chat.messages):
+        raise RequestError("Tools and images need the chat template, so send messages for them.", "messages")
+    else:
+        (job,) = calls.processor.completions(
+            [prompt], params, enable_thinking=chat.wants_thinking(), add_special_tokens=False
+        )
     return chat, [job], partial(ChatFormat, chat)
 
 
@@ -36,10 +42,14 @@ def completion(calls: Calls, body: bytes) -> Call:
     params = call.sampling_params(
         logprobs=call.logprobs, prompt_logprobs=(call.logprobs or 0) if scored else None
     )
-    jobs = calls.processor.completions(call.prompt, params, enable_thinking=call.wants_thinking())
+    jobs = calls.processor.completions(
+        call.prompt, params, enable_thinking=call.wants_thinking(), add_special_tokens=call.add_special_tokens
+    )
     echoes = [
-        prompt if isinstance(prompt, str) else calls.tokenizer.decode(prompt)
-        for prompt in call.prompt
+        prompt
+        if isinstance(prompt, str) and not call.truncate_prompt_tokens
+        else calls.tokenizer.decode(job.prompt)
+        for prompt, job in zip(call.prompt, jobs, strict=True)
         if call.echo
     ]
     return call, jobs, partial(CompletionFormat, call, echoes=echoes)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fastdeploy_lite.entrypoints.completions.constraints import guided_fields
+from fastdeploy_lite.entrypoints.completions.foreign_fields import in_our_terms, lookup
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.conversation import Conversation, ThinkingSwitch
 from fastdeploy_lite.json_text import parse_json
@@ -33,10 +34,11 @@ BUDGET_SPELLINGS = (
     "reasoning.max_tokens",
     "chat_template_kwargs.thinking_budget",
     "custom_params.thinking_budget",
+    "logits_processors_args.thinking_budget",
+    "thinking_budget_tokens",
+    "reasoning_budget_tokens",
 )
 EFFORT_SPELLINGS = ("reasoning_effort", "reasoning.effort")
-# Unknown fields are ignored. These would change the reply, so ignoring them would give a wrong one.
-NOT_IMPLEMENTED = ("functions", "suffix")
 
 _BUDGET: TypeAdapter[int] = TypeAdapter(Budget)
 _EFFORT: TypeAdapter[str] = TypeAdapter(Effort)
@@ -50,6 +52,7 @@ class ModelRequest(Fields):
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class GenerationRequest(ModelRequest, GenerationFields):
@@ -59,14 +62,11 @@ class GenerationRequest(ModelRequest, GenerationFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    include_reasoning: bool = True
     kv_transfer_params: dict[str, Any] = Field(default_factory=dict)
 
     def sampling_params(self, **scoring: int | None) -> SamplingParams:
-        if self._lookup("chat_template"):
-            raise RequestError("A request may not bring a template. Use --chat-template.", "chat_template")
-        for name in NOT_IMPLEMENTED:
-            if self._lookup(name):
-                raise RequestError(f"{name} is not implemented by this server. Leave it out.", name)
         fields = {name: getattr(self, name) for name in GenerationFields.model_fields}
         limits = (self.max_completion_tokens, self.max_tokens, self.DEFAULT_MAX_TOKENS)
         fields["max_tokens"] = next((limit for limit in limits if limit is not None), None)
@@ -82,11 +82,8 @@ class GenerationRequest(ModelRequest, GenerationFields):
         return SamplingParams(**fields, **scoring)
 
     def _lookup(self, path: str) -> Any:
-        name, _, inner = path.partition(".")
-        value = getattr(self, name, None)
-        if inner:
-            return value.get(inner) if isinstance(value, dict) else None
-        return value
+        name = path.partition(".")[0]
+        return lookup({name: getattr(self, name, None)}, path)
 
     def _one_of(self, spellings: tuple[str, ...], kind: TypeAdapter[Any]) -> Any:
         found = {}
@@ -115,6 +112,13 @@ class SwitchedRequest(GenerationRequest, ThinkingSwitch):
 class ChatRequest(SwitchedRequest, Conversation):
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    # Two ways to give the prompt itself, as in FastDeploy.
+    prompt_token_ids: list[TokenId] = Field(default=[], fail_fast=True)
+    disable_chat_template: bool = False
+
+    @property
+    def raw_prompt(self) -> str | list[int] | None:
+        return self.prompt_token_ids or (self.messages[0].content if self.disable_chat_template else None)
 
 
 def _as_prompt_list(prompt: Any) -> Any:
@@ -131,6 +135,7 @@ class CompletionRequest(SwitchedRequest):
         BeforeValidator(_as_prompt_list, str | list[TokenId] | list[str | list[TokenId]]),
     ]
     echo: bool = False
+    add_special_tokens: bool = True
     logprobs: TopCount | None = None
 
 
@@ -152,6 +157,8 @@ def parse(kind: type[Body], body: bytes) -> Body:
     fields = parse_json(body.removeprefix(BOM_UTF8), "The body")
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
+    if kind in (ChatRequest, CompletionRequest):
+        fields = in_our_terms(fields, kind.model_fields)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

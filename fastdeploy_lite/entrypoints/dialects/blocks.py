@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from fastdeploy_lite.entrypoints.serving.encoding import Json, named_event
+from fastdeploy_lite.entrypoints.serving.encoding import KEEP_ALIVE, Json, named_event
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.output.choice import Delta
@@ -60,6 +60,9 @@ class BlockFormat(ABC):
 
     def stream_delta(self, delta: Delta) -> bytes:
         return b"".join(map(named_event, self._events(delta)))
+
+    def stream_keep_alive(self) -> bytes:
+        return KEEP_ALIVE
 
     def stream_failure(self, error: RequestError) -> bytes:
         return named_event(self._error_event(error))

@@ -59,6 +59,7 @@ async def serve(
     """Returns why the server stopped, unless it was asked to."""
     # transformers takes a second to import, which overlaps the engine's import of Paddle.
     from fastdeploy_lite.entrypoints.app import build_app
+    from fastdeploy_lite.entrypoints.serving.browsers import Browsers, is_loopback
     from fastdeploy_lite.entrypoints.serving.calls import Calls
     from fastdeploy_lite.entrypoints.serving.guard import Guard
     from fastdeploy_lite.entrypoints.serving.hand_over import HandOver
@@ -76,11 +77,13 @@ async def serve(
         engine,
         metrics,
         HandOver(config, limits.transfer_port),
+        takes_any_name=not options.served_model_name,
     )
     metrics_port = listeners[1].getsockname()[1] if listeners[1:] else None
+    guarded = Guard(build_app(calls), options, metrics_port)
     server = uvicorn.Server(
         uvicorn.Config(
-            Guard(build_app(calls), options, metrics_port),
+            Browsers(guarded, options, on_loopback=is_loopback(listeners[0].getsockname()[0])),
             http=Connection,
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             log_level="error",

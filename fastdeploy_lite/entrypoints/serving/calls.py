@@ -43,6 +43,7 @@ class Calls:
     engine: EngineClient
     metrics: Metrics
     hand_over: HandOver
+    takes_any_name: bool
 
     async def generate(self, request: Request, prepare: Callable[["Calls", bytes], Call]) -> Response:
         arrived = time.monotonic()
@@ -60,6 +61,6 @@ class Calls:
         return prepare(self, body) if quick else await asyncio.to_thread(prepare, self, body)
 
     def check_model(self, name: str) -> None:
-        if name not in (self.model_name, "default"):
+        if not self.takes_any_name and name not in (self.model_name, "default"):
             message = f"The model {name[:200]!r} is not served here. Use {self.model_name!r} or 'default'."
             raise RequestError(message, "model", status=404, code="model_not_found")

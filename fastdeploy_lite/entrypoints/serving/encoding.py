@@ -7,6 +7,8 @@ from starlette.responses import Response
 
 Json = dict[str, Any]
 
+KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
+
 _encode = msgspec.json.Encoder().encode
 
 

@@ -10,7 +10,12 @@ from fastdeploy_lite.errors import RequestError
 ANTHROPIC_ROOT = "/v1/messages"
 RESPONSES_ROOT = "/v1/responses"
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 ANTHROPIC_TYPES = ERROR_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 # What each dialect calls the fields of the chat request that it is translated to.
 ANTHROPIC_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}

@@ -19,9 +19,18 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[str, described("the address to listen on")] = "127.0.0.1"
     port: Annotated[Port, described("0 takes any free port")] = 8000
     metrics_port: Annotated[Port | None, described("a further port that serves only /metrics")] = None
-    served_model_name: Annotated[str | None, described("the model's name in the API (--model)")] = None
+    served_model_name: Annotated[
+        str | None, described("the model's only name in the API (--model, or any)")
+    ] = None
     api_key: Annotated[
         tuple[Annotated[str, Meta(pattern=r"\S")], ...], described("keys that clients may use (FD_API_KEY)")
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"^(\*|null|[\w+.-]+://[^/*]*/?)$")], ...],
+        described("pages that may call the server besides local ones, such as https://app.example.com, or *"),
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...], described("public names by which the server may be reached, or *")
     ] = ()
     max_concurrency: Annotated[Positive, described("open requests beyond which others get a 429")] = 512
     # Longer than clients keep idle connections, so that it is never we who close one as it is reused.

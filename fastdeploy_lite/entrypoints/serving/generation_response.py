@@ -1,6 +1,7 @@
 """An HTTP response, whole or streamed, that stops its work when the client goes away."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Protocol
@@ -13,6 +14,8 @@ from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 
+# Proxies and clients drop a stream that is silent for long, as one is while it queues or prefills.
+KEEP_ALIVE_SECONDS = 3
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,6 +32,8 @@ class Format(Protocol):
     def whole(self, deltas: list[Delta]) -> Json: ...
 
     def stream_delta(self, delta: Delta) -> bytes: ...
+
+    def stream_keep_alive(self) -> bytes: ...
 
     def stream_failure(self, error: RequestError) -> bytes: ...
 
@@ -65,15 +70,29 @@ class GenerationResponse(Response):
         await json_response(self._form.whole(deltas))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
+        written_at = time.monotonic()
+
         async def write(body: bytes, more: bool = True) -> None:
+            nonlocal written_at
+            written_at = time.monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(written_at + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= written_at + KEEP_ALIVE_SECONDS:
+                    await write(self._form.stream_keep_alive())
 
         async with aclosing(self._generate()) as batches:
             await anext(batches)  # a refusal is raised here, and gets its status
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            keeper = asyncio.create_task(keep_alive())
             try:
                 async for batch in batches:
                     await write(b"".join(map(self._form.stream_delta, batch)))
+                ending = self._form.stream_ending()
             except RequestError as error:
-                return await write(self._form.stream_failure(error), more=False)
-        return await write(self._form.stream_ending(), more=False)
+                ending = self._form.stream_failure(error)
+            finally:
+                keeper.cancel()
+        await write(ending, more=False)

@@ -1,7 +1,8 @@
 # docker build --target gpu -t fastdeploy-lite:gpu .
 # docker build --target cpu -t fastdeploy-lite:cpu .
 # docker build --target router -t fastdeploy-lite:router .
-ARG CUDA_VERSION=12.6.3
+# Paddle's build for 12.6 refuses Blackwell GPUs, and that for 13.0 needs a newer driver.
+ARG CUDA_VERSION=12.9.1
 
 FROM ubuntu:24.04 AS cpu-build
 COPY scripts/install_system_packages.sh /tmp/
@@ -11,13 +12,14 @@ COPY . .
 RUN PIP_NO_CACHE_DIR=1 scripts/install.sh
 
 FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS gpu-build
-ARG PADDLE_CUDA=cu126
+ARG CUDA_VERSION
 COPY scripts/install_system_packages.sh /tmp/
 RUN /tmp/install_system_packages.sh build
 WORKDIR /app
 COPY . .
 # setup.py imports Paddle, which links to the driver's library. A build has only the toolkit's stub of it.
 RUN ln -s libcuda.so /usr/local/cuda/lib64/stubs/libcuda.so.1 && \
+    PADDLE_CUDA="cu$(echo "${CUDA_VERSION%.*}" | tr -d .)" \
     LD_LIBRARY_PATH="/usr/local/cuda/lib64/stubs:${LD_LIBRARY_PATH}" PIP_NO_CACHE_DIR=1 scripts/install.sh
 
 FROM python:3.12-slim AS router

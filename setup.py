@@ -23,6 +23,14 @@ def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("custom_ops").glob(pattern))
 
 
+def nvcc_flags() -> list[str]:
+    # PTX is not enough for Blackwell, since a driver older than the toolkit cannot compile it.
+    blackwell = (100, 120) if tuple(map(int, paddle.version.cuda().split(".")[:2])) >= (12, 8) else ()
+    native = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 89, 90, *blackwell)]
+    # Any other GPU after Hopper compiles this PTX when it starts.
+    return ["-O3", *native, "-gencode=arch=compute_90,code=compute_90"]
+
+
 # No -march: targets are chosen at run time. No contraction: every tile shape must round alike.
 CXX_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 # Paddle's error messages name their source file, which would put the build machine's paths in the library.
@@ -30,9 +38,6 @@ CXX_FLAGS += [
     f"-fmacro-prefix-map={Path.cwd()}=.",
     f"-fmacro-prefix-map={Path(paddle.__file__).parent}=paddle",
 ]
-# Later GPUs compile the last one's PTX when they start.
-NVCC_FLAGS = ["-O3", *(f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 89, 90))]
-NVCC_FLAGS.append("-gencode=arch=compute_90,code=compute_90")
 
 sources = files("paddle_binding.cc", "common/*.cc", "cpu_ops/*.cc")
 headers = [*files("**/*.h", "**/*.cuh"), "fastdeploy_lite/layout.h"]
@@ -40,7 +45,7 @@ shared = {"name": "fastdeploy_lite.model_executor.ops.fastdeploy_ops", "depends"
 if paddle.is_compiled_with_cuda():
     ops = CUDAExtension(
         sources=sources + files("gpu_ops/*.cu"),
-        extra_compile_args={"cxx": [*CXX_FLAGS, "-DFD_WITH_CUDA"], "nvcc": NVCC_FLAGS},
+        extra_compile_args={"cxx": [*CXX_FLAGS, "-DFD_WITH_CUDA"], "nvcc": nvcc_flags()},
         libraries=["cublasLt"],
         **shared,
     )

@@ -2,7 +2,7 @@
 #   .venv/serve  what the server needs, and no torch
 #   .venv/test   the test tools, on top of .venv/serve
 #   .venv/router and .venv/paddlenlp  those two programs, whose dependencies clash with ours
-# PADDLE_CUDA=cu126 (or cu129, cu130) chooses the GPU install, and is remembered; PADDLE_CUDA= undoes it.
+# PADDLE_CUDA=cu129 (or cu126, cu130) chooses the GPU install, and is remembered; PADDLE_CUDA= undoes it.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 serve_python=$root/.venv/serve/bin/python

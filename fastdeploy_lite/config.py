@@ -10,6 +10,7 @@ from fastdeploy_lite.errors import startup_step
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+ErnieParser = Literal["ernie-x1", "ernie_x1", "ernie45", "ernie-45-vl-thinking"]
 
 
 def described(text: str) -> Meta:
@@ -28,6 +29,9 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, described("a Hugging Face model name or a folder")] = DEFAULT_MODEL
+    revision: Annotated[str | None, described("a branch, tag or commit of a Hugging Face model (main)")] = (
+        None
+    )
     device: Annotated[Literal["auto", "cpu", "gpu"], described("auto, cpu or gpu")] = "auto"
     max_model_len: Annotated[
         Positive | None, described("most tokens in a prompt and its reply (the model's limit, if it fits)")
@@ -78,7 +82,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         tuple[str, ...], described("addresses or ranges that a decode node may pull from (loopback)")
     ] = ()
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1", "ernie-45-vl", "ernie-45-vl-thinking", "ernie-x1"] | None,
+        Literal["qwen3", "deepseek_r1", "ernie-45-vl"] | ErnieParser | None,
         described("the reply format (found from the vocabulary)"),
     ] = None
     reasoning_max_tokens: Annotated[
@@ -106,10 +110,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     reasoning_loop_guard: Annotated[bool, described("end thinking that only repeats itself")] = True
     response_max_tokens: Annotated[Positive | None, described("the default cap on the answer alone")] = None
     tool_call_parser: Annotated[
-        Literal["hermes", "smollm3", "qwen", "qwen3", "ernie-x1", "ernie-45-vl-thinking"] | None,
+        Literal["hermes", "smollm3", "qwen", "qwen3"] | ErnieParser | None,
         described("the format of tool calls (found from the vocabulary)"),
     ] = None
-    guided_decoding_backend: Annotated[Literal["auto", "xgrammar"], described("both mean xgrammar")] = "auto"
+    guided_decoding_backend: Annotated[Literal["auto", "xgrammar"], described("both mean the same")] = "auto"
     schema_in_prompt: Annotated[
         bool, described("show the model the JSON schema or the choices that bind a chat's answer")
     ] = True
@@ -122,6 +126,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     limit_mm_per_prompt: Annotated[
         MediaLimits, described('most images in a prompt, as JSON ({"image": 8})')
     ] = MediaLimits()
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], described('how images are scaled, as JSON, such as {"max_pixels": 500000}')
+    ] = {}
     allowed_media_domains: Annotated[
         tuple[str, ...], described("hosts that images may be fetched from (none)")
     ] = ()

@@ -192,6 +192,7 @@ class Scores(Struct, frozen=True, array_like=True):
 class PromptReport(Struct, frozen=True, array_like=True):
     cached_tokens: int
     scores: list[Scores]  # from the second prompt token on, if asked for
+    admitted: float = 0  # when it first got a slot, by time.monotonic()
 
 
 class TokenOutput(Struct, array_like=True):
@@ -211,6 +212,8 @@ class EngineLimits(Struct, frozen=True):
     step_tokens: int
     token_seconds: float  # a step of one token, when the engine was cold
     transfer_port: int
+    slots: int
+    blocks: int
 
     def slowest_step_seconds(self, tiles: Iterable[Tile] = ()) -> float:
         """No step can take longer than its tokens, and the patches of its `tiles`, would one at a time."""
@@ -228,7 +231,8 @@ class EngineLimits(Struct, frozen=True):
 class EngineStats(Struct, array_like=True):
     running: int = 0
     waiting: int = 0
-    cache_usage: float = 0
+    free_blocks: int = 0  # that no request holds
+    empty_blocks: int = 0  # that hold no prefix either
     leases: int = 0
     draft_ready: bool = True  # false only while the draft model is being built
     # Totals since the start.
@@ -237,4 +241,5 @@ class EngineStats(Struct, array_like=True):
     accepted_drafts: int = 0
     pulled_blocks: int = 0
     missed_blocks: int = 0
+    failed_pulls: int = 0
     pull_seconds: float = 0

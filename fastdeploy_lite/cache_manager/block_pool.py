@@ -23,7 +23,11 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return self.size - self._untouched + len(self._blank) + len(self._idle)
+        return self.empty + len(self._idle)
+
+    @property
+    def empty(self) -> int:
+        return self.size - self._untouched + len(self._blank)
 
     def holders(self, block: int) -> int:
         return self._holders.get(block, 0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -31,22 +32,23 @@ class Inbox(asyncio.Queue[TokenOutput | RequestError | None]):
 
 
 class EngineClient:
-    def __init__(self) -> None:
+    def __init__(self, log_level: str = "info") -> None:
         self._socket = open_pair(zmq.asyncio.Context())
         address = new_address()
         self._socket.bind(address)
         self._process = subprocess.Popen(
-            [*module_command("fastdeploy_lite.engine.process"), address],
+            [*module_command("fastdeploy_lite.engine.process"), address, log_level],
             stdin=subprocess.PIPE,
             env=MALLOC_SETTINGS | os.environ,
         )
         self._inboxes: dict[int, Inbox] = {}
+        self._refusal: RequestError | None = None
         self._heard_at = time.monotonic()
 
     @property
     def healthy(self) -> bool:
         tiles = (tile for inbox in set(self._inboxes.values()) for tile in inbox.tiles)
-        patience = max(LEAST_PATIENCE_SECONDS, 2 * self._limits.slowest_step_seconds(tiles))
+        patience = max(LEAST_PATIENCE_SECONDS, 2 * self.limits.slowest_step_seconds(tiles))
         return self._process.returncode is None and time.monotonic() - self._heard_at < patience
 
     async def start(self, config: Config, folder: Path, vocabulary: Vocabulary, host: str) -> EngineLimits:
@@ -62,7 +64,7 @@ class EngineClient:
             raise StartupError(message.reason)
         assert isinstance(message, messages.Ready)
         self._heard_at = time.monotonic()
-        self._limits = message.limits
+        self.limits = message.limits
         return message.limits
 
     async def run(self, on_stats: Callable[[EngineStats], None]) -> str:
@@ -72,14 +74,19 @@ class EngineClient:
             await asyncio.shield(self._exited)
         finally:
             delivery.cancel()
-        for inbox in set(self._inboxes.values()):
-            inbox.put_nowait(self._death())
+        self.refuse_all(self._death())
         return str(self._death())
+
+    def refuse_all(self, error: RequestError) -> None:
+        """Fails the open requests, and any that come later."""
+        self._refusal = error
+        for inbox in set(self._inboxes.values()):
+            inbox.put_nowait(error)
 
     def submit(self, requests: list[Request], names: Collection[str] = ()) -> Inbox:
         """`answer_now` finds them by `names`. The caller must `release` every request, finished or not."""
-        if self._process.returncode is not None:
-            raise self._death()
+        if self._refusal:
+            raise self._refusal
         inbox = Inbox(names, requests[0].tiles)
         self._inboxes.update((request.id, inbox) for request in requests)
         self._send(messages.Add.of(requests))
@@ -124,8 +131,10 @@ class EngineClient:
 
     def _fate(self) -> str:
         code = self._process.returncode
-        if code == -9:
+        if code == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory,"
+        if code == -signal.SIGBUS:
+            return "lost a file that it was reading, perhaps because the weights were overwritten,"
         return f"exited with status {code}"
 
     def _death(self) -> RequestError:

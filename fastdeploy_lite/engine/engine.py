@@ -43,6 +43,8 @@ class Engine:
             config.max_num_batched_tokens,
             self._warm_up(),
             0 if self._lessor is None else self._lessor.port,
+            config.max_num_seqs,
+            runner.cache.blocks,
         )
         logger.info(
             "The cache holds up to %s tokens; max_model_len is %s",

@@ -1,4 +1,4 @@
-"""The engine process, which `EngineClient` starts with the address of its socket."""
+"""The engine process, which `EngineClient` starts with the address of its socket and the log's level."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.inter_communicator import messages
 from fastdeploy_lite.inter_communicator.lifeline import exit_with_parent
 from fastdeploy_lite.inter_communicator.sockets import open_pair
-from fastdeploy_lite.metrics.logs import log_to_stderr
+from fastdeploy_lite.metrics.logs import flush_log, log_to_stderr
 from fastdeploy_lite.model_executor.guided_decoding.readers.frames import load_xgrammar
 
 
@@ -32,6 +32,7 @@ def serve(socket: zmq.Socket[bytes]) -> None:
     with startup_step("The engine could not start"):
         runner = start_runner(start.config, Path(os.fsdecode(start.folder)), start.vocabulary)
         engine = Engine(runner, start.host)
+    flush_log()
     socket.send(messages.encode(messages.Ready(engine.limits)))
     gc.freeze()
     loop = EngineLoop(engine, socket, overlap=runner.ASYNCHRONOUS)
@@ -42,12 +43,13 @@ def serve(socket: zmq.Socket[bytes]) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     watcher = exit_with_parent()
-    log_to_stderr()
+    log_to_stderr(sys.argv[2])
     socket = open_pair(zmq.Context())
     socket.connect(sys.argv[1])
     try:
         serve(socket)
     except StartupError as error:
+        flush_log()
         socket.send(messages.encode(messages.Failed(str(error))))
         watcher.join()
 

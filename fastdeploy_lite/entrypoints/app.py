@@ -5,6 +5,7 @@ from functools import cache, partial
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
 
 from fastdeploy_lite.entrypoints.completions.routes import add_completions_routes
 from fastdeploy_lite.entrypoints.dialects.anthropic.routes import add_anthropic_routes
@@ -35,7 +36,11 @@ def build_app(calls: Calls) -> FastAPI:
 
 
 async def _report(request: Request, error: Exception) -> Response:
+    headers = {}
     if isinstance(error, HTTPException):
+        if error.status_code == 405:  # Starlette names only the methods of the first route with this path
+            routes = (route for route in request.app.routes if route.matches(request.scope)[0] != Match.NONE)
+            headers["allow"] = ", ".join(sorted({method for route in routes for method in route.methods}))
         error = RequestError(
             f"{error.detail}: {request.method} {request.url.path[:200]}", status=error.status_code
         )
@@ -43,4 +48,6 @@ async def _report(request: Request, error: Exception) -> Response:
         error = RequestError("The client left before its request was complete.")
     elif not isinstance(error, RequestError):
         error = RequestError("The server failed on this request; its log has the details.", status=500)
-    return error_response(request.url.path, error)
+    response = error_response(request.scope, error)
+    response.headers.update(headers)
+    return response

@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from fastdeploy_lite.child_process import module_command
-from fastdeploy_lite.entrypoints.serving.flags import parse_flags
+from fastdeploy_lite.entrypoints.serving.command_line import parse_flags
 from fastdeploy_lite.errors import StartupError, startup_step
 
 LOOPBACK = "127.0.0.1"

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any
@@ -16,7 +17,7 @@ from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.processor import InputProcessor
 from fastdeploy_lite.input.served_model import ServedModel
 from fastdeploy_lite.job import Job
-from fastdeploy_lite.output.choice import Delta
+from fastdeploy_lite.output.choice import Delta, Runs
 from fastdeploy_lite.output.reply import Reply, Usage
 from fastdeploy_lite.output.tool_calls import ToolCall
 from fastdeploy_lite.request import Scores
@@ -72,14 +73,12 @@ class LLM:
         many: Any = (
             [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
         )
-        jobs = [
-            job
-            for prompt, params in _paired(many, sampling_params)
-            for job in self._processor.completions(
-                [prompt if isinstance(prompt, str) else list(map(int, prompt))], params
-            )
-        ]
-        return self._run(jobs, use_tqdm)
+
+        def job(prompt: Any, params: SamplingParams) -> Job:
+            text_or_ids = prompt if isinstance(prompt, str) else list(map(int, prompt))
+            return self._processor.completions([text_or_ids], params)[0]
+
+        return self._run(_jobs(job, many, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -93,41 +92,59 @@ class LLM:
         if unknown := options.keys() - Conversation.model_fields.keys():
             raise TypeError(f"chat() got an unexpected keyword argument {min(unknown)!r}")
         many = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        jobs = [
-            self._processor.chat(Conversation.model_validate({"messages": turns, **options}), params)
-            for turns, params in _paired(many, sampling_params)
-        ]
-        return self._run(jobs, use_tqdm)
+
+        def job(turns: Any, params: SamplingParams) -> Job:
+            return self._processor.chat(Conversation.model_validate({"messages": turns, **options}), params)
+
+        return self._run(_jobs(job, many, sampling_params), use_tqdm)
 
     def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
         reply = Reply(jobs, self._model.tokenizer.shown_bytes)
-        requests, deltas = reply.requests_arrived_at(time.monotonic()), []
+        requests, runs = reply.requests_arrived_at(time.monotonic()), Runs()
+        item_of = {request.id: index for index, job in enumerate(jobs) for request in job.requests}
         with self._lock, tqdm(desc="Replies", total=len(requests), disable=not use_tqdm) as bar:
             try:
                 prepared = [self._engine.prepare(request) for request in requests]
                 for request, grammars in zip(requests, prepared, strict=True):
-                    self._engine.add(request, grammars)
+                    with _naming_item(item_of[request.id], len(jobs)):
+                        self._engine.add(request, grammars)
                 while self._engine.busy:
                     for output in self._engine.step():
                         writer = reply.writers[output.request_id]
                         if not writer.finished:
-                            deltas.append(writer.write(output))
+                            with _naming_item(item_of[output.request_id], len(jobs)):
+                                runs.extend([writer.write(output)])
                             bar.update(writer.finished)
                         if writer.finished:
                             self._engine.abort(output.request_id)
             except BaseException:
                 self._engine.reset()
                 raise
-        choices = iter(reply.whole_choices(deltas))
+        choices = iter(reply.whole_choices(runs.deltas))
         return [_result(job, [next(choices) for _ in job.requests], reply.usage([job])) for job in jobs]
 
 
-def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
+@contextmanager
+def _naming_item(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if count == 1:
+            raise
+        param, code = getattr(error, "param", None), getattr(error, "code", None)
+        raise RequestError(f"The item at index {index}: {error}", param, code=code) from error
+
+
+def _jobs(job: Callable[[Any, SamplingParams], Job], items: Sequence[Any], params: Params) -> list[Job]:
     if params is None or isinstance(params, SamplingParams):
         params = [params or SamplingParams()] * len(items)
     if len(params) != len(items):
         raise RequestError(f"There are {len(items)} prompts but {len(params)} sampling_params.")
-    return list(zip(items, params, strict=True))
+    jobs = []
+    for index, pair in enumerate(zip(items, params, strict=True)):
+        with _naming_item(index, len(items)):
+            jobs.append(job(*pair))
+    return jobs
 
 
 def _result(job: Job, choices: list[Delta], usage: Usage) -> RequestOutput:
@@ -137,10 +154,10 @@ def _result(job: Job, choices: list[Delta], usage: Usage) -> RequestOutput:
             choice.reasoning,
             choice.tool_calls,
             choice.token_ids,
-            choice.scores,
+            list(choice.scores),
             choice.finish_reason,
             choice.reasoning_end_reason,
         )
         for choice in choices
     ]
-    return RequestOutput(job.prompt, choices[0].prompt.scores if choices[0].prompt else [], outputs, usage)
+    return RequestOutput(job.prompt, list(choices[0].prompt_scores), outputs, usage)

@@ -48,6 +48,8 @@ class ChatTemplate:
         if override is not None and "{{" not in override and "{%" not in override:
             with startup_step("Cannot read --chat-template"):
                 self._source = Path(override).expanduser().read_text(encoding="utf-8-sig")
+            if not self._source.strip():
+                raise StartupError(f"The file {override}, which --chat-template names, is empty.")
         self._repair = TemplateRepair(self._render)
         header, opener, rest = generation_prompt(self._render, enable_thinking=False).partition(OPENER)
         self.reply_header = header  # what begins an assistant's turn

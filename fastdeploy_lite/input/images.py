@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import transformers
+from msgspec import Meta, Struct, convert, to_builtins
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fastdeploy_lite.config import Config
+from fastdeploy_lite.config import Config, Positive
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
 from fastdeploy_lite.input.media import load_image
 from fastdeploy_lite.input.tokenizer import Tokenizer
@@ -19,6 +20,26 @@ from fastdeploy_lite.request import Tile
 
 # The engine scales the pixels, so that they travel as bytes.
 UNSCALED = {"do_rescale": False, "do_normalize": False}
+
+
+class Idefics3Options(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    size: dict[Literal["longest_edge"], Annotated[int, Meta(ge=1, le=4096)]] | None = None
+    do_image_splitting: bool | None = None
+
+
+class ErnieOptions(Struct, forbid_unknown_fields=True):
+    min_pixels: Positive | None = None
+    max_pixels: Positive | None = None
+
+
+Options = TypeVar("Options", Idefics3Options, ErnieOptions)
+
+
+def _options(config: Config, kind: type[Options]) -> Options:
+    """FastDeploy's names begin with image_ or video_, and no request may have a video."""
+    given = config.mm_processor_kwargs.items()
+    with startup_step(f"--mm-processor-kwargs takes {' and '.join(kind.__struct_fields__)} for this model"):
+        return convert({k.removeprefix("image_"): v for k, v in given if not k.startswith("video_")}, kind)
 
 
 def _tile(tokens: int, values: NDArray[Any], size: tuple[int, int] | None = None) -> Tile:
@@ -78,9 +99,10 @@ class Idefics3Tiler(ImageTiler):
     def __init__(self, vision: Idefics3Vision, config: Config, tokenizer: Tokenizer, folder: Path) -> None:
         super().__init__(vision, config, tokenizer)
         self._tokens = vision.tile_tokens
+        options = to_builtins(_options(config, Idefics3Options))
         with startup_step(f"Cannot load the image processor in {folder}"):
             self._processor = transformers.Idefics3ImageProcessorPil.from_pretrained(
-                folder, do_pad=False, **UNSCALED
+                folder, do_pad=False, **UNSCALED, **options
             )
 
     def _cut(self, image: Image) -> tuple[str, list[Tile]]:
@@ -107,7 +129,15 @@ class ErnieTiler(ImageTiler):
 
     def __init__(self, vision: ErnieVision, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(vision, config, tokenizer)
-        self._vision = vision
+        options = _options(config, ErnieOptions)
+        most = options.max_pixels or vision.max_pixels
+        least = options.min_pixels or min(vision.min_pixels, most)
+        if not max(least, vision.token_side**2) <= most <= vision.max_pixels:
+            raise StartupError(
+                f"--mm-processor-kwargs: max_pixels must be from {max(least, vision.token_side**2):,} to "
+                f"{vision.max_pixels:,}, and min_pixels no more."
+            )
+        self._vision = vision = replace(vision, min_pixels=least, max_pixels=most)
         self._processor = transformers.Ernie4_5_VLMoeImageProcessorPil(
             size={"shortest_edge": vision.min_pixels, "longest_edge": vision.max_pixels},
             patch_size=vision.patch_size,

@@ -20,7 +20,7 @@ MODEL_DEFAULTS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 class ServedModel:
     def __init__(self, config: Config) -> None:
-        self.folder = locate_model(config.model)
+        self.folder = locate_model(config.model, config.revision)
         model = read_model_config(self.folder)
         with startup_step(f"Cannot read {self.folder}"), without_byte_order_marks(self.folder) as readable:
             self.tokenizer = Tokenizer(readable, model.vocab_size)

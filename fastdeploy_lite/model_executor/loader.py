@@ -35,9 +35,16 @@ def weight_files(folder: Path) -> list[Path]:
         return sorted({folder / name for name in read_json(index)["weight_map"].values()})
 
 
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._tensors: dict[str, _Stored] = {}
+        self._versions: dict[Path, tuple[int, int, int]] = {}
+        self.copies = False  # slower than a mapping, which kills the process if its file is overwritten
         self.bytes = 0  # as bf16
         self.on_read: Callable[[int], object] = lambda size: None
         for path in weight_files(folder):
@@ -45,6 +52,7 @@ class Checkpoint:
                 raise StartupError(
                     f"The checkpoint lacks {path}. Only safetensors are read: see docs/models.md."
                 )
+            self._versions[path] = _version(path)
             # The library checks the file. It can only copy tensors out, and has no bf16 for NumPy.
             with (
                 startup_step(f"The checkpoint is broken at {path}, which may need downloading again"),
@@ -87,7 +95,7 @@ class Checkpoint:
         return widen(tensor) if tensor.dtype == np.uint16 else tensor.astype(np.float32)
 
     def _view(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """A view of the file, which is unmapped when the view is dropped."""
+        """A view of the file, which is unmapped when the view is dropped, unless it `copies`."""
         stored = self._tensors.get(name)
         if stored is None:
             raise StartupError(f"The checkpoint has no tensor {name}.")
@@ -100,4 +108,10 @@ class Checkpoint:
                 f"The tensor {name} is {stored.dtype}; only BF16, F16 and F32 are implemented."
             )
         self.on_read(2 * math.prod(shape))
-        return np.asarray(np.memmap(stored.path, DTYPES[stored.dtype], "r", stored.offset, shape))
+        kind = DTYPES[stored.dtype]
+        copy = np.fromfile(stored.path, kind, math.prod(shape), offset=stored.offset) if self.copies else None
+        if _version(stored.path) != self._versions[stored.path]:
+            raise StartupError(f"{stored.path} was changed while it was being read.")
+        return np.asarray(
+            np.memmap(stored.path, kind, "r", stored.offset, shape) if copy is None else copy.reshape(shape)
+        )

@@ -1,14 +1,15 @@
 """Turns one choice's labelled tokens into text. A whole reply is these same deltas, joined."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.job import Job
+from fastdeploy_lite.output.packed_scores import PackedScores
 from fastdeploy_lite.output.stop_strings import StopStrings
 from fastdeploy_lite.output.tool_calls import ToolCall, ToolCallReader, join_calls
-from fastdeploy_lite.request import SLOWEST_TOKEN_SECONDS, Finish, Label, PromptReport, Scores, TokenOutput
+from fastdeploy_lite.request import SLOWEST_TOKEN_SECONDS, Finish, Label, Scores, TokenOutput
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -20,29 +21,57 @@ class Delta:
     index: int
     token_ids: list[int] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[Scores] | PackedScores = field(default_factory=list)
     reasoning: str | None = None  # None until a token has been thought
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_end_reason: str | None = None
     finish_reason: str | None = None
-    prompt: PromptReport | None = None  # in a choice's first delta
+    is_first: bool = False
+    prompt_scores: list[Scores] | PackedScores = field(default_factory=list)  # in the first
+
+    def extend(self, later: "Delta") -> None:
+        self.token_ids += later.token_ids
+        self.labels += later.labels
+        self.scores.extend(later.scores)
+        if later.reasoning is not None:
+            self.reasoning = (self.reasoning or "") + later.reasoning
+        self.content += later.content
+        self.tool_calls += later.tool_calls
+        self.reasoning_end_reason = self.reasoning_end_reason or later.reasoning_end_reason
+        self.finish_reason = later.finish_reason
+
+    def pack(self) -> None:
+        self.scores, self.prompt_scores = PackedScores(self.scores), PackedScores(self.prompt_scores)
 
 
 def join(deltas: Sequence[Delta]) -> Delta:
-    thoughts = [delta.reasoning for delta in deltas if delta.reasoning is not None]
-    return Delta(
-        index=deltas[0].index,
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        labels=[label for delta in deltas for label in delta.labels],
-        scores=[scores for delta in deltas for scores in delta.scores],
-        reasoning="".join(thoughts) if thoughts else None,
-        content="".join(delta.content for delta in deltas),
-        tool_calls=join_calls(call for delta in deltas for call in delta.tool_calls),
-        reasoning_end_reason=next(filter(None, (delta.reasoning_end_reason for delta in deltas)), None),
-        finish_reason=deltas[-1].finish_reason,
-        prompt=deltas[0].prompt,
+    first = deltas[0]
+    whole = Delta(
+        first.index, scores=PackedScores(), is_first=first.is_first, prompt_scores=first.prompt_scores
     )
+    for delta in deltas:
+        whole.extend(delta)
+    whole.tool_calls = join_calls(whole.tool_calls)
+    return whole
+
+
+class Runs:
+    """Keeps a reply's deltas in little memory, by joining each choice's runs of tokens with one label."""
+
+    def __init__(self) -> None:
+        self.deltas: list[Delta] = []
+        self._last: dict[int, Delta] = {}
+
+    def extend(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            last = self._last.get(delta.index)
+            if last and last.labels[-1:] == delta.labels and not (last.tool_calls and delta.content):
+                last.extend(delta)
+            else:
+                delta.pack()
+                self.deltas.append(delta)
+                self._last[delta.index] = delta
 
 
 class ChoiceWriter:
@@ -80,8 +109,9 @@ class ChoiceWriter:
                 f"The grammar took over {SLOWEST_TOKEN_SECONDS * 1000:g} ms on each of several tokens. "
                 "Simplify it, so that a text can be read in fewer ways."
             )
-        delta = Delta(self._index, prompt=output.prompt)
+        delta = Delta(self._index)
         if output.prompt:
+            delta.is_first, delta.prompt_scores = True, output.prompt.scores
             self.cached_tokens = output.prompt.cached_tokens
         if self.job.params.max_tokens == 0:
             return self._finish(delta, Finish.LENGTH)
@@ -89,7 +119,7 @@ class ChoiceWriter:
         delta.token_ids.append(output.token)
         delta.labels.append(Label.MARKER if self._is_marker_s_space(output) else output.label)
         if output.scores:
-            delta.scores.append(output.scores)
+            delta.scores = [output.scores]
         if output.thinking_end:
             delta.reasoning_end_reason = output.thinking_end.name.lower()
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.output.choice import ChoiceWriter, Delta, join
 from fastdeploy_lite.request import Request
 
 SHOWN_ID_CHARACTERS = 200
+MOST_WHOLE_LOGPROBS = 2**25  # 8 bytes each
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,24 @@ class Reply:
 
     def requests_arrived_at(self, arrived: float) -> list[Request]:
         return [replace(request, arrived=arrived, call=self.requests[0].id) for request in self.requests]
+
+    def check_whole_size(self) -> None:
+        """A reply that is not streamed is held until its last token."""
+        most = sum(
+            tokens * (alternatives + 1)
+            for each in self.requests
+            for tokens, alternatives in (
+                (each.max_tokens, each.logprobs),
+                (len(each.prompt), each.prompt_logprobs),
+            )
+            if alternatives is not None
+        )
+        if most > MOST_WHOLE_LOGPROBS:
+            raise RequestError(
+                f"This reply could have {most:,} log-probabilities; the limit is {MOST_WHOLE_LOGPROBS:,}. "
+                "Stream it, or lower max_tokens, n or the number of alternatives.",
+                "logprobs",
+            )
 
     def whole_choices(self, deltas: Iterable[Delta]) -> list[Delta]:
         by_choice: list[list[Delta]] = [[] for _ in self.requests]

@@ -41,7 +41,10 @@ def probe_markers(
     opener, answer_start, answer_end = map(token_id, (OPENER, ANSWER_START, ANSWER_END))
     inside, _, after = (empty_block or USUAL_EMPTY_BLOCK).removeprefix(OPENER).partition(CLOSER)
     closer = (*line_breaks(inside[-1:]), think_end_id, *line_breaks(after))
-    if parser == "ernie-x1" or (not parser and ANSWER_START in template and answer_start is not None):
+    is_open = parser in (None, "ernie45")  # vLLM's one name for both of ERNIE's formats
+    if parser in ("ernie-x1", "ernie_x1") or (
+        is_open and ANSWER_START in template and answer_start is not None
+    ):
         if answer_start is None or answer_end is None:
             raise StartupError(f"The ernie-x1 format needs {ANSWER_START} and {ANSWER_END} as tokens.")
         return Markers(opener, think_end_id, closer, (answer_start, *line_breaks("\n")), answer_end)

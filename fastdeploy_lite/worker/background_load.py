@@ -35,7 +35,7 @@ def load_in_background(checkpoint: Checkpoint, load: Callable[[], None]) -> thre
         atexit.unregister(stop)
 
     thread = threading.Thread(target=run, name="draft model", daemon=True)
-    checkpoint.on_read = lambda size: None
+    checkpoint.on_read, checkpoint.copies = lambda size: None, True
     atexit.register(stop)
     thread.start()
     return thread

@@ -27,4 +27,4 @@ def test_messages_between_forward_and_sample_change_no_reply(tmp_path, overlap):
         for output in outputs:
             replies[output.request_id].append(output.token)
     assert replies == [expected[0][: 2 + overlap], *expected[1:]]
-    assert engine.resource_manager.stats().cache_usage == 0
+    assert engine.stats().free_blocks == engine.limits.blocks

@@ -5,7 +5,7 @@ import openai
 import pytest
 import transformers
 
-from fastdeploy_lite.entrypoints.serving.flags import parse_flags
+from fastdeploy_lite.entrypoints.serving.command_line import parse_flags
 from fastdeploy_lite.host import free_memory
 from tests.support.models import CALL, CLOSE, EOS, NEVER_CLOSE, NEWLINE, OPEN, TURN_START
 from tests.support.server import Server, joined, user, wait_until

@@ -140,3 +140,13 @@ def test_a_tokenizer_that_disagrees_on_the_image_token_stops_the_start(folder, t
     edit_json(copy_model(folder, tmp_path) / "config.json", im_patch_id=7)
     with pytest.raises(StartupError, match=f"the id 7, but the tokenizer gives it {IMAGE}"):
         LLM(tmp_path)
+
+
+def test_mm_processor_kwargs_shrink_an_image_or_are_refused(folder):
+    side = 28 * 28
+    llm = LLM(folder, mm_processor_kwargs={"image_max_pixels": 8 * side, "video_max_frames": 30})
+    (result,) = llm.chat(ask(IMAGES[0]), GREEDY)
+    assert 4 <= result.prompt_token_ids.count(IMAGE) <= 8
+    for options, says in (({"max_pixels": 10**9}, "must be from"), ({"size": 3}, "unknown field `size`")):
+        with pytest.raises(StartupError, match=says):
+            LLM(folder, mm_processor_kwargs=options)

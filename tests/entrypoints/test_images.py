@@ -11,6 +11,8 @@ import transformers
 from PIL import Image
 
 from fastdeploy_lite import LLM, SamplingParams
+from fastdeploy_lite.config import Config
+from fastdeploy_lite.input.served_model import ServedModel
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.ops.paddle_device import cpu_targets
 from tests.input.test_media import ask
@@ -153,3 +155,12 @@ def test_the_model_sees_an_image_in_a_tool_s_result(vision):
     shown = ask(CAT)[0] | {"role": "tool", "tool_call_id": "c"}
     reply = vision.chat([*user("Look."), called, shown, *user("What animal is that?")], max_tokens=12)
     assert "cat" in reply.choices[0].message.content.lower()
+
+
+@pytest.mark.parametrize("options", [{"do_image_splitting": False}, {"size": {"longest_edge": 512}}])
+def test_mm_processor_kwargs_choose_the_tiles(folder, options):
+    def tiles(**config):
+        tiler = ServedModel(Config(model=str(folder), **config)).tiler
+        return len(tiler.expand("<image>", [ask(CAT)[0]["content"][0]["image_url"]["url"]])[1])
+
+    assert (tiles(), tiles(mm_processor_kwargs=options)) == (5, 1)

@@ -132,3 +132,22 @@ def test_a_stuck_engine_is_unhealthy_and_a_dead_one_fails_its_requests(plain_mod
         with pytest.raises(openai.APIError, match="engine was killed"):
             list(stream)
         assert server.process.wait(30) == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds", "signals"), [(0.2, [signal.SIGTERM]), (600, [signal.SIGTERM, signal.SIGINT])]
+)
+def test_the_drain_limit_or_a_second_signal_ends_open_requests_with_an_error(plain_model, seconds, signals):
+    with Server(plain_model, "--drain-seconds", seconds) as server, ThreadPoolExecutor(1) as threads:
+        stream, whole = server.chat(stream=True, **ENDLESS), threads.submit(server.chat, **ENDLESS)
+        wait_until(lambda: server.metric("num_requests_running") == 2)
+        with server.send({}, missing=1):
+            server.engine.suspend()
+            for number in signals:
+                server.process.send_signal(number)
+                wait_until(lambda: "Stopping" in server.log)
+            with pytest.raises(openai.APIError, match="The server is stopping"):
+                list(stream)
+            assert (whole.exception().status_code, whole.exception().code) == (503, "server_stopping")
+            assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log

@@ -1,6 +1,6 @@
 import pytest
 
-from fastdeploy_lite import LLM, SamplingParams
+from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
 from tests.support.models import CLOSE, NEVER_CLOSE, copy_model, edit_json
 from tests.support.server import user
 
@@ -97,3 +97,17 @@ def test_defaults_and_end_of_text_ids_come_from_the_generation_config(plain_mode
     assert llm.generate("1, 2, 3,")[0].outputs.text == " 4"
     assert llm.generate("a", SamplingParams(logit_bias={2: 100}))[0].outputs.token_ids == [2]
     assert llm.generate("1, 2, 3,", SamplingParams(top_k=-1, max_tokens=2, seed=0))[0].outputs.text != " 4"
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields", "says"),
+    [
+        (user("word " * 300), {}, "maximum context length"),
+        ([{"role": "wizard", "content": "Hi"}], {}, "role"),
+        (user("Hi"), {"guided_decoding": GuidedDecodingParams(regex="(")}, "regex"),
+    ],
+)
+def test_a_refused_item_of_a_list_is_named(llm, messages, fields, says):
+    params = [SamplingParams(max_tokens=1), SamplingParams(max_tokens=1, **fields)]
+    with pytest.raises(ValueError, match=f"(?s)^The item at index 1: .*{says}"):
+        llm.chat([user("Hi"), messages], params)

@@ -139,7 +139,7 @@ def test_a_step_starts_before_it_is_scheduled_and_that_changes_no_reply(gpu, fol
                 engine.abort(2)
             for output in engine.step():
                 replies[output.request_id].append(output.token)
-        assert engine.stats().cache_usage == 0
+        assert engine.stats().free_blocks == engine.limits.blocks
         return replies, early
 
     stops = [run(False)[0][1][9]]

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fastdeploy_lite.config import Config
 from fastdeploy_lite.entrypoints.serving.generation import generate
 from fastdeploy_lite.metrics.metrics import Metrics
-from fastdeploy_lite.output.choice import join
+from fastdeploy_lite.output.choice import Runs, join
 from fastdeploy_lite.output.reply import Reply
-from fastdeploy_lite.request import Finish, Label
+from fastdeploy_lite.request import EngineLimits, Finish, Label
 from tests.support.cuts import every_cut, random_cuts
 from tests.support.replies import (
     ANSWER_END,
@@ -130,7 +131,7 @@ def test_every_way_to_group_tokens_into_steps(stop, content, used):
     answer = labelled(Label.ANSWER, [b"\na\xc3", b"\xa9", b"b", b" ", b"c"])
     outputs = outputs_of([OPENER, *labelled(Label.THINKING, [b"\n\xc3", b"\xa9"]), CLOSER, *answer])
     outputs += outputs_of([(Label.ANSWER, b"z")], choice=1)
-    metrics = Metrics()
+    metrics = Metrics(Config(), EngineLimits(64, 64, 0, 0, 1, 1))
 
     async def deliver(steps, inbox):
         for step in [[None], *steps]:
@@ -142,9 +143,11 @@ def test_every_way_to_group_tokens_into_steps(stop, content, used):
         inbox, reply = asyncio.Queue(), Reply([job_for([stop], n=2)], OwnBytes())
         engine = SimpleNamespace(submit=lambda *_: inbox, release=lambda _: None)
         delivery = asyncio.create_task(deliver(steps, inbox))
-        deltas = [delta async for batch in generate(engine, metrics, reply, 0) for delta in batch]
+        deltas = [delta async for batch in generate(engine, metrics, None, reply, 0) for delta in batch]
         await delivery
-        (whole, _), usage = reply.whole_choices(deltas), reply.usage()
+        runs = Runs()
+        runs.extend(deltas)
+        (whole, _), usage = reply.whole_choices(runs.deltas), reply.usage()
         return whole.reasoning, whole.content, usage.reasoning_tokens, usage.completion_tokens
 
     assert {asyncio.run(read(steps)) for steps in every_cut(outputs)} == {("é", content, 2, used)}

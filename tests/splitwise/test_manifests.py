@@ -8,7 +8,7 @@ import kubernetes_validate
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from fastdeploy_lite.entrypoints.serving.flags import parse_flags
+from fastdeploy_lite.entrypoints.serving.command_line import parse_flags
 from tests.support.server import ROOT
 
 RESOURCES = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))

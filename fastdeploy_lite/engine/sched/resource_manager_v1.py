@@ -4,6 +4,7 @@ Decoding, chunked prefill, a prefix hit, a hand-over and the recompute after a p
 """
 
 import heapq
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -142,7 +143,7 @@ class ResourceManagerV1:
             known = len(sequence.tokens)
             if known == len(sequence.request.prompt):
                 scores = self._scores.pop(output.request_id, [])
-                output.prompt = PromptReport(sequence.cached_tokens or 0, scores)
+                output.prompt = PromptReport(sequence.cached_tokens or 0, scores, sequence.admitted)
                 output.thinking_end = output.thinking_end or sequence.request.thinking_end
             if sequence.computed < known:  # the last token was a draft, and proved right
                 self._placement.advance(sequence, known)
@@ -162,7 +163,7 @@ class ResourceManagerV1:
     def stats(self) -> EngineStats:
         stats = self._stats
         stats.running, stats.waiting = len(self.running), len(self.waiting)
-        stats.cache_usage = 1 - self.pool.free / self.pool.size
+        stats.free_blocks, stats.empty_blocks = self.pool.free, self.pool.empty
         stats.leases = len(self._lessor or ())
         return stats
 
@@ -294,7 +295,7 @@ class ResourceManagerV1:
         self._placement.extend(sequence, len(sequence.tokens), hits)
         sequence.computed = len(hits) * self._config.block_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.admitted = sequence.computed, time.monotonic()
             sequence.tokens = sequence.tokens.copy()  # choices share their prompt for as long as they wait
         sequence.slot, sequence.slot_filled = self._free_slots.pop(), False
         self.waiting.remove(sequence)
@@ -317,6 +318,7 @@ class ResourceManagerV1:
             del self._pulls[sequence]
             self._stats.pulled_blocks += pull.count
             self._stats.missed_blocks += len(pull.blocks) - pull.count
+            self._stats.failed_pulls += pull.count < len(pull.blocks)
             self._stats.pull_seconds += pull.seconds if pull.count else 0
             self._placement.advance(sequence, sequence.computed + pull.count * self._config.block_size)
         return sequence.slot >= 0 and not self._sits_out(sequence.request.id)

@@ -3,7 +3,8 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 from fastdeploy_lite.entrypoints.completions.protocol import GenerationRequest
@@ -15,6 +16,8 @@ from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 from fastdeploy_lite.output.tool_calls import ToolCall
 from fastdeploy_lite.request import Label, Scores
+
+ANSWER_LABELS = set(Label) - {Label.MARKER, Label.THINKING}
 
 
 class ReplyFormat(ABC):
@@ -82,7 +85,7 @@ class ReplyFormat(ABC):
             extras["reasoning_content"] = extras["reasoning"] = reasoning
         if self.request.return_token_ids:
             extras["completion_token_ids"] = delta.token_ids
-            if delta.prompt:
+            if delta.is_first:
                 extras["prompt_token_ids"] = self.reply.job_of_choice[delta.index].prompt
         choice = {"index": delta.index, **self._body(delta, extras, whole=whole)}
         choice["finish_reason"] = delta.finish_reason
@@ -123,9 +126,9 @@ class ChatFormat(ReplyFormat):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def _body(self, delta: Delta, extras: Json, *, whole: bool) -> Json:
-        if delta.prompt:
+        if delta.is_first:
             extras["role"] = "assistant"
-        if delta.prompt or delta.content:
+        if delta.is_first or delta.content:
             extras["content"] = delta.content or (None if whole and delta.tool_calls else "")
         if delta.tool_calls:
             extras["tool_calls"] = [_tool_call(call, whole=whole) for call in delta.tool_calls]
@@ -136,11 +139,15 @@ class ChatFormat(ReplyFormat):
 
     def _logprobs(self, delta: Delta) -> Json:
         """Markers are in neither list."""
-        logprobs: Json = {"content": []}
-        for token, label, scores in zip(delta.token_ids, delta.labels, delta.scores, strict=True):
-            if label != Label.MARKER and (label != Label.THINKING or self.request.include_reasoning):
-                name = "reasoning_content" if label == Label.THINKING else "content"
-                logprobs.setdefault(name, []).append(self._logprob(token, scores))
+
+        def entries(labels: Container[Label]) -> Iterator[Json]:
+            for token, label, scores in zip(delta.token_ids, delta.labels, delta.scores, strict=True):
+                if label in labels:
+                    yield self._logprob(token, scores)
+
+        logprobs = {"content": entries(ANSWER_LABELS)}
+        if self.request.include_reasoning and Label.THINKING in delta.labels:
+            logprobs["reasoning_content"] = entries([Label.THINKING])
         return logprobs
 
     def _logprob(self, token: int, scores: Scores) -> Json:
@@ -164,24 +171,24 @@ class CompletionFormat(ReplyFormat):
     def _body(self, delta: Delta, extras: Json, *, whole: bool) -> Json:
         job = self.reply.job_of_choice[delta.index]
         text, tokens = delta.content, delta.token_ids
-        scores: Sequence[Scores | None] = delta.scores
-        if delta.prompt and self._echoes:
+        scores: list[Iterable[Scores | None]] = [delta.scores]
+        if delta.is_first and self._echoes:
             text = self._echoes[delta.index // job.params.n] + text
-            tokens, scores = job.prompt + tokens, [None, *delta.prompt.scores, *scores]
+            tokens, scores = job.prompt + tokens, [[None], delta.prompt_scores, delta.scores]
         logprobs = None if job.params.logprobs is None else self._logprobs(delta.index, tokens, scores)
         return {"text": text, **extras, "logprobs": logprobs}
 
-    def _logprobs(self, index: int, tokens: list[int], scores: Sequence[Scores | None]) -> Json:
+    def _logprobs(self, index: int, tokens: list[int], scores: list[Iterable[Scores | None]]) -> Json:
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes[token])
         return {
-            "tokens": [self._token_text(token) for token in tokens],
-            "token_logprobs": [each and each.logprob for each in scores],
-            "top_logprobs": [
-                each and self._top(token, each) for token, each in zip(tokens, scores, strict=True)
-            ],
+            "tokens": map(self._token_text, tokens),
+            "token_logprobs": (each and each.logprob for each in chain(*scores)),
+            "top_logprobs": (
+                each and self._top(token, each) for token, each in zip(tokens, chain(*scores), strict=True)
+            ),
             "text_offset": offsets,
         }
 

@@ -72,7 +72,7 @@ class BlockFormat(ABC):
         return b""
 
     def _events(self, delta: Delta) -> list[Json]:
-        events = self._started() if delta.prompt else []
+        events = self._started() if delta.is_first else []
         for kind, text, new_call in _pieces(delta):
             if new_call or not self._blocks or self._blocks[-1].kind != kind:
                 events += self._close_block(cut_off=False)

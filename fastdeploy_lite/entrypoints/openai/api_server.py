@@ -3,25 +3,21 @@
 import asyncio
 import gc
 import json
-import os
-import resource
 import shlex
-import signal
 import socket
 import sys
-import time
 from contextlib import closing
 
 import uvicorn
-import uvloop
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.client import EngineClient
+from fastdeploy_lite.entrypoints.launch import launch, start_calls
 from fastdeploy_lite.entrypoints.serving.connection import Connection
-from fastdeploy_lite.entrypoints.serving.flags import ServerOptions, parse_flags
-from fastdeploy_lite.errors import StartupError, startup_step
-from fastdeploy_lite.metrics.logs import log_to_stderr
-from fastdeploy_lite.metrics.metrics import Metrics
+from fastdeploy_lite.entrypoints.serving.draining import DrainingServer
+from fastdeploy_lite.entrypoints.serving.flags import ServerOptions
+from fastdeploy_lite.errors import startup_step
+from fastdeploy_lite.metrics.logs import flush_log
 
 BACKLOG = 4096
 MAX_HEAD_BYTES = 2**16
@@ -50,6 +46,7 @@ def announce(listener: socket.socket, options: ServerOptions, can_reason: bool) 
         body["reasoning_max_tokens"] = 64
     key = ' -H "Authorization: Bearer $FD_API_KEY"' if options.api_key else ""
     request = f"curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json'"
+    flush_log()
     print(f"Ready at {url}\nTry:\n  {request} \\\n    -d {shlex.quote(json.dumps(body))}", flush=True)
 
 
@@ -57,56 +54,36 @@ async def serve(
     options: ServerOptions, config: Config, listeners: list[socket.socket], engine: EngineClient
 ) -> str | None:
     """Returns why the server stopped, unless it was asked to."""
-    # transformers takes a second to import, which overlaps the engine's import of Paddle.
+    host = listeners[0].getsockname()[0]
+    calls = await start_calls(options, config, engine, host)
+    # These import transformers too.
     from fastdeploy_lite.entrypoints.app import build_app
+    from fastdeploy_lite.entrypoints.serving.accounting import Accounting
     from fastdeploy_lite.entrypoints.serving.browsers import Browsers, is_loopback
-    from fastdeploy_lite.entrypoints.serving.calls import Calls
     from fastdeploy_lite.entrypoints.serving.guard import Guard
-    from fastdeploy_lite.entrypoints.serving.hand_over import HandOver
-    from fastdeploy_lite.input.processor import InputProcessor
-    from fastdeploy_lite.input.served_model import ServedModel
+    from fastdeploy_lite.entrypoints.serving.root_path import without_root_path
 
-    model = ServedModel(config)
-    limits = await engine.start(config, model.folder, model.vocabulary, listeners[0].getsockname()[0])
-    metrics = Metrics()
-    processor = InputProcessor(model, config, limits.max_model_len)
-    calls = Calls(
-        options.served_model_name or config.model,
-        model.tokenizer,
-        processor,
-        engine,
-        metrics,
-        HandOver(config, limits.transfer_port),
-        takes_any_name=not options.served_model_name,
-    )
     metrics_port = listeners[1].getsockname()[1] if listeners[1:] else None
-    guarded = Guard(build_app(calls), options, metrics_port)
-    server = uvicorn.Server(
-        uvicorn.Config(
-            Browsers(guarded, options, on_loopback=is_loopback(listeners[0].getsockname()[0])),
-            http=Connection,
-            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
-            log_level="error",
-            lifespan="off",
-            ws="none",
-            backlog=BACKLOG,
-            timeout_keep_alive=options.client_timeout,
-        )
+    guarded = Browsers(Guard(build_app(calls), options, metrics_port), options, on_loopback=is_loopback(host))
+    settings = uvicorn.Config(
+        without_root_path(Accounting(guarded, calls.metrics), options.root_path),
+        http=Connection,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        log_config=None,
+        log_level="error",
+        lifespan="off",
+        ws="none",
+        backlog=BACKLOG,
+        timeout_keep_alive=options.client_timeout,
     )
+    server = DrainingServer(settings, engine, options.drain_seconds)
     for listener in listeners:
         with startup_step(f"Cannot listen on port {listener.getsockname()[1]}"):
             listener.listen(BACKLOG)
-
-    def stop(*_: object) -> None:
-        server.should_exit = True
-
-    # uvicorn raises the signal again once it has drained, which would otherwise end us with a failure.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    engine_run = asyncio.create_task(engine.run(metrics.observe_step))
-    engine_run.add_done_callback(stop)
+    engine_run = asyncio.create_task(engine.run(calls.metrics.observe_step))
+    engine_run.add_done_callback(lambda _: server.stop_now())
     gc.freeze()
-    announce(listeners[0], options, model.vocabulary.markers is not None)
+    announce(listeners[0], options, calls.can_reason)
     await server.serve(listeners)
     return engine_run.result() if engine_run.done() else None
 
@@ -115,27 +92,12 @@ async def run(options: ServerOptions, config: Config) -> str | None:
     listeners = [bind(options, options.port)]
     if options.metrics_port is not None and (options.metrics_port != options.port or not options.port):
         listeners.append(bind(options, options.metrics_port))
-    with closing(EngineClient()) as engine:
+    with closing(EngineClient(options.log_level)) as engine:
         return await serve(options, config, listeners, engine)
 
 
 def main() -> None:
-    # transformers otherwise warns that torch is missing, and its tokenizer threads take the kernels' cores.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Templates print the date, and nodes in different time zones must render one prompt.
-    os.environ["TZ"] = "UTC"
-    time.tzset()
-    # The usual limit of 1,024 open files would refuse connections, those to /health among them.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    log_to_stderr()
-    try:
-        sys.exit(uvloop.run(run(*parse_flags(sys.argv[1:]))))
-    except StartupError as error:
-        sys.exit(f"Cannot start: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    launch(run, sys.argv[1:])
 
 
 if __name__ == "__main__":

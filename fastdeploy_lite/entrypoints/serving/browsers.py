@@ -49,7 +49,7 @@ class Browsers:
             allow_headers=["*"],
             allow_credentials=True,
             allow_private_network=True,
-            expose_headers=["retry-after"],
+            expose_headers=["retry-after", "x-request-id"],
         )
         self._origins = {origin.lower().rstrip("/") for origin in options.allowed_origins}
         self._hosts = {
@@ -69,9 +69,7 @@ class Browsers:
         elif origin and not may_call and (scope["method"] == "OPTIONS" or not self._has_key):
             refusal = f"Pages at {origin[:200]!r} may not call this server. Add them to --allowed-origins."
         if refusal and scope["path"] not in OPEN_PATHS:
-            return await error_response(scope["path"], RequestError(refusal, status=403))(
-                scope, receive, send
-            )
+            return await error_response(scope, RequestError(refusal, status=403))(scope, receive, send)
         return await (self._with_cors if origin and may_call and not refusal else self._app)(
             scope, receive, send
         )

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from fastapi import Request, Response
 
 from fastdeploy_lite.engine.client import EngineClient
+from fastdeploy_lite.entrypoints.serving.accounting import REPLY_ID, REQUEST_ID
 from fastdeploy_lite.entrypoints.serving.generation import generate
 from fastdeploy_lite.entrypoints.serving.generation_response import Format, GenerationResponse
 from fastdeploy_lite.entrypoints.serving.hand_over import HandOver
@@ -18,6 +19,7 @@ from fastdeploy_lite.input.processor import InputProcessor
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.job import Job
 from fastdeploy_lite.metrics.metrics import Metrics
+from fastdeploy_lite.metrics.tracing import Tracer
 from fastdeploy_lite.output.reply import Reply
 
 # A body this small is prepared sooner than a thread could be woken for it.
@@ -37,13 +39,20 @@ Call = tuple[Delivery, list[Job], Callable[..., Format]]
 
 @dataclass(frozen=True, slots=True)
 class Calls:
-    model_name: str
+    model_names: tuple[str, ...]
     tokenizer: Tokenizer
     processor: InputProcessor
     engine: EngineClient
     metrics: Metrics
+    tracer: Tracer | None
     hand_over: HandOver
     takes_any_name: bool
+    can_reason: bool
+
+    @property
+    def model_name(self) -> str:
+        """The one that replies carry."""
+        return self.model_names[0]
 
     async def generate(self, request: Request, prepare: Callable[["Calls", bytes], Call]) -> Response:
         arrived = time.monotonic()
@@ -51,8 +60,11 @@ class Calls:
         jobs, fields = self.hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
         form = format_for(Reply(jobs, self.tokenizer.shown_bytes), self.model_name, self.tokenizer)
         form.fields = fields
-        form.reply.given_id = request.headers.get("x-request-id")
-        batches = partial(generate, self.engine, self.metrics, form.reply, arrived)
+        form.reply.given_id = request.headers.get(REQUEST_ID)
+        request.scope[REPLY_ID] = form.reply.name
+        name = f"POST {request.scope['path']}"
+        trace = partial(self.tracer.record, name, request.headers) if self.tracer else None
+        batches = partial(generate, self.engine, self.metrics, trace, form.reply, arrived)
         return GenerationResponse(form, batches, stream=call.stream)
 
     async def prepare(self, request: Request, prepare: Callable[["Calls", bytes], Prepared]) -> Prepared:
@@ -61,6 +73,6 @@ class Calls:
         return prepare(self, body) if quick else await asyncio.to_thread(prepare, self, body)
 
     def check_model(self, name: str) -> None:
-        if not self.takes_any_name and name not in (self.model_name, "default"):
+        if not self.takes_any_name and name not in (*self.model_names, "default"):
             message = f"The model {name[:200]!r} is not served here. Use {self.model_name!r} or 'default'."
             raise RequestError(message, "model", status=404, code="model_not_found")

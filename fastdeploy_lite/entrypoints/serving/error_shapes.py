@@ -3,7 +3,9 @@
 import re
 
 from starlette.responses import Response
+from starlette.types import Scope
 
+from fastdeploy_lite.entrypoints.serving.accounting import FAILURE
 from fastdeploy_lite.entrypoints.serving.encoding import Json, json_response
 from fastdeploy_lite.errors import RequestError
 
@@ -51,7 +53,8 @@ def _error_for(path: str, error: RequestError) -> Json:
     return responses_error(error) if path.startswith(RESPONSES_ROOT) else error_body(error)
 
 
-def error_response(path: str, error: RequestError) -> Response:
-    response = json_response(_error_for(path, error), error.status)
+def error_response(scope: Scope, error: RequestError) -> Response:
+    scope[FAILURE] = error
+    response = json_response(_error_for(scope["path"], error), error.status)
     response.headers.update(ERROR_HEADERS.get(error.status, {}))
     return response

@@ -1,16 +1,11 @@
-"""The server's command line. The engine's flags come from `Config`."""
+"""The options of the HTTP side. The engine's are in `Config`."""
 
-import argparse
-import json
-import os
-from collections.abc import Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, inspect
+from msgspec import Meta
 
-from fastdeploy_lite.config import Config, Positive, described
-from fastdeploy_lite.errors import StartupError
+from fastdeploy_lite.config import Positive, described
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
@@ -20,8 +15,24 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     port: Annotated[Port, described("0 takes any free port")] = 8000
     metrics_port: Annotated[Port | None, described("a further port that serves only /metrics")] = None
     served_model_name: Annotated[
-        str | None, described("the model's only name in the API (--model, or any)")
+        tuple[str, ...], described("the model's only names in the API (--model, or any)")
+    ] = ()
+    root_path: Annotated[
+        str,
+        Meta(pattern=r"^(/[\w.~-]+)*/?$", description="the path under which a proxy publishes the server"),
+    ] = ""
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        described("info has a line for each request"),
+    ] = "info"
+    otlp_traces_endpoint: Annotated[
+        Annotated[str, Meta(pattern="^https?://")] | None,
+        described("where to send OpenTelemetry spans, such as http://localhost:4318/v1/traces"),
     ] = None
+    # Less than the five minutes for which deploy/compose.yaml waits.
+    drain_seconds: Annotated[
+        float, Meta(ge=0, le=86400), described("how long open requests may take after SIGTERM")
+    ] = 290
     api_key: Annotated[
         tuple[Annotated[str, Meta(pattern=r"\S")], ...], described("keys that clients may use (FD_API_KEY)")
     ] = ()
@@ -37,53 +48,3 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     client_timeout: Annotated[
         int, Meta(ge=1, le=32767), described("seconds that a client may take to send, or go without reading")
     ] = 120
-    enable_reasoning: Annotated[bool, described("accepted as in vLLM; reasoning needs no flag")] = False
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message}. See --help.")
-
-
-def _add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> None:
-    info = inspect.type_info(kind)
-    assert isinstance(info, inspect.StructType)
-    for field in info.fields:
-        assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
-        options: dict[str, Any] = {"help": field.type.extra_json_schema["description"].replace("%", "%%")}
-        if isinstance(field.default, bool):
-            options["action"] = argparse.BooleanOptionalAction
-        elif isinstance(field.default, tuple):
-            options |= {"nargs": "+", "action": "extend"}
-        elif isinstance(field.default, msgspec.Struct):
-            options["type"] = json.loads
-        elif field.default:
-            options["help"] += f" ({field.default})"
-        parser.add_argument(f"--{field.name.replace('_', '-')}", **options)
-
-
-def _dashed(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
-
-
-def parse_flags(arguments: Sequence[str]) -> tuple[ServerOptions, Config]:
-    parser = _Parser(
-        prog="fastdeploy-lite",
-        description="Serves a reasoning model over an OpenAI-compatible API. Defaults are in brackets.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    _add_flags(parser, Config)
-    _add_flags(parser, ServerOptions)
-    given = vars(parser.parse_args([_dashed(argument) for argument in arguments]))
-    if key := os.environ.get("FD_API_KEY"):
-        given.setdefault("api_key", [key])
-    server = {name: given.pop(name) for name in ServerOptions.__struct_fields__ if name in given}
-    try:
-        return msgspec.convert(server, ServerOptions, strict=False), msgspec.convert(
-            given, Config, strict=False
-        )
-    except msgspec.ValidationError as error:
-        problem, _, name = str(error).partition(" - at `$.")
-        parser.error(f"--{name.rstrip('`').replace('_', '-')}: {problem}")

@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any
 
 from fastdeploy_lite.engine.client import EngineClient
 from fastdeploy_lite.errors import RequestError
-from fastdeploy_lite.metrics.metrics import Metrics, ReplyMeter
+from fastdeploy_lite.metrics.metrics import Metrics
+from fastdeploy_lite.metrics.reply_meter import ReplyMeter
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 from fastdeploy_lite.request import Finish
@@ -16,20 +18,25 @@ logger = logging.getLogger(__name__)
 # After a slow reader has held us up, its backlog is written in pieces, so that others get their turn.
 MAX_DELTAS_AT_ONCE = 256
 
+Trace = Callable[[Sequence[ReplyMeter], dict[str, Any]], None]
+
 
 async def generate(
-    engine: EngineClient, metrics: Metrics, reply: Reply, arrived: float
+    engine: EngineClient, metrics: Metrics, trace: Trace | None, reply: Reply, arrived: float
 ) -> AsyncGenerator[list[Delta], None]:
     """Yields no deltas when the engine accepts, and then those that have come in since the last yield.
 
     Closing it frees the engine's resources.
     """
-    meters = {request.id: ReplyMeter(metrics, arrived, len(request.prompt)) for request in reply.requests}
-    inbox = engine.submit(reply.requests_arrived_at(arrived), reply.names)
+    requests = reply.requests_arrived_at(arrived)
+    inbox = engine.submit(requests, reply.names)
+    metrics.calls.inc()
+    meters = {request.id: ReplyMeter(metrics, request) for request in requests}
+    unfinished, failure = len(meters), None
     try:
-        while meters:
+        while unfinished:
             deltas: list[Delta] = []
-            while meters and len(deltas) < MAX_DELTAS_AT_ONCE and not (deltas and inbox.empty()):
+            while unfinished and len(deltas) < MAX_DELTAS_AT_ONCE and not (deltas and inbox.empty()):
                 output = await inbox.get()
                 if output is None:
                     break
@@ -42,14 +49,39 @@ async def generate(
                     message = f"Request {reply.title} was preempted: not enough blocks on the decode node."
                     raise RequestError(f"{message} Send it again, or add decode capacity.", status=500)
                 deltas.append(writer.write(output))
-                meters[output.request_id].observe(output, finished=writer.finished)
-                if writer.finished:
-                    del meters[output.request_id]
+                meters[output.request_id].observe(output)
+                if writer.finish_reason:
+                    meters[output.request_id].finish(writer.finish_reason)
+                    unfinished -= 1
                     engine.release([output.request_id])
             yield deltas
+    except RequestError as error:
+        failure = error
+        raise
     finally:
         engine.release(reply.writers)
+        for meter in meters.values():
+            meter.end("error" if failure else "abort")
         _log(reply, time.monotonic() - arrived)
+        if trace:
+            trace(list(meters.values()), _facts(reply, failure))
+
+
+def _finish_reasons(reply: Reply) -> list[str]:
+    return sorted({writer.finish_reason or "unfinished" for writer in reply.writers.values()})
+
+
+def _facts(reply: Reply, failure: RequestError | None) -> dict[str, Any]:
+    """Under the names of OpenTelemetry's conventions for generative AI."""
+    usage = reply.usage()
+    return {
+        "gen_ai.response.id": reply.name,
+        "gen_ai.response.finish_reasons": _finish_reasons(reply),
+        "gen_ai.usage.input_tokens": usage.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+        "gen_ai.usage.output_tokens": usage.completion_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+    } | ({"error.type": str(failure.status)} if failure else {})
 
 
 def _log(reply: Reply, seconds: float) -> None:
@@ -57,7 +89,7 @@ def _log(reply: Reply, seconds: float) -> None:
     logger.info(
         "Request %s: %s after %.2f s; %d prompt tokens (%d cached), %d generated (%d thinking)",
         reply.title,
-        ", ".join(sorted({writer.finish_reason or "unfinished" for writer in reply.writers.values()})),
+        ", ".join(_finish_reasons(reply)),
         seconds,
         usage.prompt_tokens,
         usage.cached_tokens,

@@ -7,11 +7,12 @@ from contextlib import aclosing
 from typing import Protocol
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from fastdeploy_lite.entrypoints.serving.accounting import FAILURE
 from fastdeploy_lite.entrypoints.serving.encoding import Json, json_response
 from fastdeploy_lite.errors import RequestError
-from fastdeploy_lite.output.choice import Delta
+from fastdeploy_lite.output.choice import Delta, Runs
 from fastdeploy_lite.output.reply import Reply
 
 # Proxies and clients drop a stream that is silent for long, as one is while it queues or prefills.
@@ -52,7 +53,7 @@ class GenerationResponse(Response):
         self._streams = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._stream(send) if self._streams else self._whole(scope, receive, send)
+        work = self._stream(scope, send) if self._streams else self._whole(scope, send)
         sending = asyncio.create_task(work)
         # The body has been read, so the next message is the disconnect.
         leaving = asyncio.ensure_future(receive())
@@ -64,12 +65,16 @@ class GenerationResponse(Response):
         if sending.done():
             sending.result()
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _whole(self, scope: Scope, send: Send) -> None:
+        self._form.reply.check_whole_size()
+        runs = Runs()
         async with aclosing(self._generate()) as batches:
-            deltas = [delta async for batch in batches for delta in batch]
-        await json_response(self._form.whole(deltas))(scope, receive, send)
+            async for batch in batches:
+                runs.extend(batch)
+        # `__call__` listens for the disconnect.
+        await json_response(self._form.whole(runs.deltas))(scope, asyncio.Queue[Message]().get, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         written_at = time.monotonic()
 
         async def write(body: bytes, more: bool = True) -> None:
@@ -92,7 +97,7 @@ class GenerationResponse(Response):
                     await write(b"".join(map(self._form.stream_delta, batch)))
                 ending = self._form.stream_ending()
             except RequestError as error:
-                ending = self._form.stream_failure(error)
+                scope[FAILURE], ending = error, self._form.stream_failure(error)
             finally:
                 keeper.cancel()
         await write(ending, more=False)

@@ -40,7 +40,7 @@ class Guard:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
         if refusal := self._refusal(scope):
-            return await error_response(scope["path"], refusal)(scope, receive, send)
+            return await error_response(scope, refusal)(scope, receive, send)
         is_work = _is_work(scope)
         self._in_flight += is_work
         try:

@@ -13,7 +13,6 @@ from fastdeploy_lite.errors import RequestError
 
 def add_status_routes(app: FastAPI, calls: Calls) -> None:
     card: Json = {
-        "id": calls.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "fastdeploy_lite",
@@ -22,12 +21,12 @@ def add_status_routes(app: FastAPI, calls: Calls) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [{"id": name, **card} for name in calls.model_names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         calls.check_model(name)
-        return json_response(card)
+        return json_response({"id": name if name in calls.model_names else calls.model_name, **card})
 
     @app.get("/health", response_class=Response)
     @app.post("/ping", response_class=Response)

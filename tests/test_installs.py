@@ -55,7 +55,8 @@ def assert_it_works(command, python, *, home, torch):
         assert json.loads(reply.choices[0].message.content) == {"ships": 22}
         page = server.http.get("/").text
         for name in ("playground.css", "playground.js"):
-            assert (ROOT / "fastdeploy_lite/entrypoints/playground" / name).read_text() in page
+            assert (ROOT / "fastdeploy_lite/entrypoints/playground/static" / name).read_text() in page
+        assert "<math>" in server.http.post("/playground/render", json={"text": "$x$"}).text
     offline_text, package, has_torch = json.loads(run(python, "-c", OFFLINE))
     assert (offline_text, has_torch) == (text, torch) and Path(package).is_relative_to(home)
 

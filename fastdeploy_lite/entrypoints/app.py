@@ -10,7 +10,7 @@ from fastdeploy_lite.entrypoints.completions.routes import add_completions_route
 from fastdeploy_lite.entrypoints.dialects.anthropic.routes import add_anthropic_routes
 from fastdeploy_lite.entrypoints.dialects.responses.routes import add_responses_routes
 from fastdeploy_lite.entrypoints.openapi import openapi_document
-from fastdeploy_lite.entrypoints.playground.page import PLAYGROUND_PATH, playground
+from fastdeploy_lite.entrypoints.playground.routes import add_playground_routes
 from fastdeploy_lite.entrypoints.serving.answer_now import add_answer_now_route
 from fastdeploy_lite.entrypoints.serving.calls import Calls
 from fastdeploy_lite.entrypoints.serving.encoding import json_response
@@ -26,7 +26,7 @@ def build_app(calls: Calls) -> FastAPI:
     add_anthropic_routes(app, calls)
     add_answer_now_route(app, calls.engine)
     add_status_routes(app, calls)
-    app.get(PLAYGROUND_PATH, include_in_schema=False)(playground)
+    add_playground_routes(app)
     document = cache(partial(openapi_document, app))
     app.add_route("/openapi.json", lambda _: json_response(document()))
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):

@@ -22,8 +22,8 @@ def _too_large() -> RequestError:
 
 
 def _is_work(scope: Scope) -> bool:
-    """answer_now sheds load, so a full server still takes it."""
-    return scope["method"] == "POST" and not scope["path"].endswith("/answer_now")
+    """answer_now sheds load, so a full server still takes it. Rendering has a limit of its own."""
+    return scope["method"] == "POST" and not scope["path"].endswith(("/answer_now", "/playground/render"))
 
 
 class Guard:

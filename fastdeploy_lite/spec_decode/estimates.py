@@ -38,7 +38,8 @@ class Curve(list[tuple[int, float]]):
         if above < len(self):
             (left, low), (right, high) = self[above - 1] if above else (0, 0.0), self[above]
             return low + (high - low) * (rows - left) / (right - left)
-        (left, low), (right, high) = self[0], self[-1]
+        # The step up from the smallest pass may be a change of kernel, and say nothing of later rows.
+        (left, low), (right, high) = self[min(1, len(self) - 1)], self[-1]
         return high + max(high - low, 0) * (rows - right) / max(right - left, 1)
 
 

@@ -126,11 +126,34 @@ class Speculator:
             draft.choice = max(guesses, key=self._chance) if guesses else None
         if not any(draft.choice or self._model.is_loaded for draft in active):
             return []
-        growth = costs.seconds(rows + len(active)) - costs.seconds(rows)
-        row_price = max(growth, 0) / len(active) * rate
+        seconds, run_worth = self._cheapest_run(active, rows, costs)
+        row_price = seconds / len(active) * rate
         if self._model.is_loaded:
-            self._ask_model(active, row_price, rate)
+            self._ask_model(active, row_price, rate / run_worth)
         return [draft for draft in active if self._take(draft, row_price, lend)]
+
+    def _cheapest_run(self, active: list[_Draft], rows: int, costs: Curve) -> tuple[float, float]:
+        """A dear row may be followed by free ones, so a round is priced as the start of a run of them.
+
+        Returns the run's seconds for each token that it should yield, and that yield over its first round's.
+        """
+        if self._model.is_loaded:
+            goes_on, asking = (
+                self._chance(ANY_MODEL_GUESS),
+                self._draft_costs.known(self._step).seconds(len(active)),
+            )
+        else:
+            goes_on, asking = max(self._chance(draft.choice) for draft in active), 0
+        rounds = min(
+            self._options.num_speculative_tokens - len(active[0].sequence.drafts),
+            (self._most_rows - rows) // len(active),
+        )
+        runs, worth, before = [], 0.0, costs.seconds(rows)
+        for later in range(rounds):
+            worth += goes_on**later
+            growth = max(costs.seconds(rows + (later + 1) * len(active)) - before, 0)
+            runs.append(((growth + later * asking) / worth, worth))
+        return min(runs)
 
     def _ask_model(self, active: list[_Draft], row_price: float, rate: float) -> None:
         usual = self._chance(ANY_MODEL_GUESS)

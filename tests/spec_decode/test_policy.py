@@ -23,13 +23,10 @@ from fastdeploy_lite.spec_decode import speculator
 STEPS = 1500
 
 
-def speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds):
-    """A pass takes a second, or longer once it has over `free_rows` rows. Token n + 1 follows token n."""
+def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds):
+    """A pass takes the `seconds` of its rows. Token n + 1 follows token n."""
     rng, clock = random.Random(0), SimpleNamespace(now=0)
     monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-
-    def seconds(rows):
-        return max(1, rows / free_rows)
 
     def draft(plan, _):
         clock.now += draft_seconds * seconds(len(plan.spans)) * rng.uniform(0.95, 1.05)
@@ -83,10 +80,23 @@ def speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds):
     ],
 )
 def test_it_comes_near_the_best_fixed_depth(monkeypatch, streams, acceptance, free_rows, draft_seconds):
-    def at_depth(depth):
-        one = max(1, streams / free_rows)
-        step = max(1, streams * (depth + 1) / free_rows) + depth * draft_seconds * one
-        return sum(acceptance**index for index in range(depth + 1)) * one / step
+    check(monkeypatch, streams, acceptance, lambda rows: max(1, rows / free_rows), draft_seconds)
 
-    found = speed_up(monkeypatch, streams, acceptance, free_rows, draft_seconds)
+
+@pytest.mark.parametrize(
+    ("acceptance", "several", "draft_seconds"),
+    [(0.88, 1.8, 0.1), (0.95, 2.2, 0.2), (0.8, 1.5, 0.2), (0.4, 2, 0.3)],
+)
+def test_a_dear_second_row_does_not_hide_the_free_ones_after_it(
+    monkeypatch, acceptance, several, draft_seconds
+):
+    check(monkeypatch, 1, acceptance, lambda rows: 1 if rows == 1 else several, draft_seconds)
+
+
+def check(monkeypatch, streams, acceptance, seconds, draft_seconds):
+    def at_depth(depth):
+        step = seconds(streams * (depth + 1)) + depth * draft_seconds * seconds(streams)
+        return sum(acceptance**index for index in range(depth + 1)) * seconds(streams) / step
+
+    found = speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds)
     assert found > max(0.97, 0.93 * max(map(at_depth, range(8))))

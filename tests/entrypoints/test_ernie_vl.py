@@ -143,8 +143,8 @@ def test_a_tokenizer_that_disagrees_on_the_image_token_stops_the_start(folder, t
 
 
 def test_mm_processor_kwargs_shrink_an_image_or_are_refused(folder):
-    side = 28 * 28
-    llm = LLM(folder, mm_processor_kwargs={"image_max_pixels": 8 * side, "video_max_frames": 30})
+    token = 8 * 8
+    llm = LLM(folder, mm_processor_kwargs={"image_max_pixels": 8 * token, "video_max_frames": 30})
     (result,) = llm.chat(ask(IMAGES[0]), GREEDY)
     assert 4 <= result.prompt_token_ids.count(IMAGE) <= 8
     for options, says in (({"max_pixels": 10**9}, "must be from"), ({"size": 3}, "unknown field `size`")):

@@ -199,6 +199,8 @@ def test_it_does_not_allow(schema, text):
         ({"not": {"uniqueItems": True}}, "'uniqueItems'"),
         (unique({"type": "boolean"}, minItems=3), "'uniqueItems'"),
         (NUMBER | {"multipleOf": 0}, "'multipleOf'"),
+        (NUMBER | {"minimum": float("inf")}, "'minimum' is too large"),
+        (NUMBER | {"exclusiveMaximum": -(10**400)}, "'exclusiveMaximum' is too large"),
         ({"$ref": "https://example.com/schema.json"}, "'$ref'"),
         ({"$ref": "#"}, "'$ref'"),
         ({"not": {"$ref": "#"}}, "'not"),

@@ -7,7 +7,7 @@ Most keep their names. The others are:
 """
 
 import json
-import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -289,7 +289,9 @@ def _check(keyword: str, value: Any) -> None:
     elif valid and keyword == "required":
         valid = all(isinstance(name, str) for name in value)
     elif valid and KEYWORD_TYPES.get(keyword) == NUMBER:
-        valid = (0 if keyword == "multipleOf" else -math.inf) < value < math.inf
+        if abs(value) > sys.float_info.max:
+            raise UnenforceableError("is too large: a number must be between -1.8e308 and 1.8e308")
+        valid = value > 0 or keyword != "multipleOf"
     elif valid and keyword in ("pattern", "patternProperties"):
         for pattern in [value] if isinstance(value, str) else value:
             parse(pattern)

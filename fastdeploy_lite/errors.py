@@ -20,6 +20,23 @@ class RequestError(ValueError):
         self.code = code
 
 
+class TooLongError(RequestError):
+    """To know that they should shorten a conversation, clients look for OpenAI's first sentence or for
+    "prompt is too long".
+    """
+
+    def __init__(self, size: str, max_model_len: int, note: str = "") -> None:
+        self.size = size
+        self.max_model_len = max_model_len
+        self.advice = f"Shorten it, or restart with a larger --max-model-len. {note}".rstrip()
+        super().__init__(
+            f"This model's maximum context length is {max_model_len} tokens. However, the prompt has "
+            f"{size} tokens, and the reply must fit too, so the prompt is too long. {self.advice}",
+            "prompt",
+            code="context_length_exceeded",
+        )
+
+
 @contextmanager
 def startup_step(failure: str) -> Iterator[None]:
     """Turns whatever a library raises into one line that begins with `failure`."""

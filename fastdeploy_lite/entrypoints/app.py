@@ -16,14 +16,15 @@ from fastdeploy_lite.entrypoints.serving.answer_now import add_answer_now_route
 from fastdeploy_lite.entrypoints.serving.calls import Calls
 from fastdeploy_lite.entrypoints.serving.encoding import json_response
 from fastdeploy_lite.entrypoints.serving.error_shapes import error_response
+from fastdeploy_lite.entrypoints.serving.flags import ServerOptions
 from fastdeploy_lite.entrypoints.serving.status import add_status_routes
 from fastdeploy_lite.errors import RequestError
 
 
-def build_app(calls: Calls) -> FastAPI:
+def build_app(calls: Calls, options: ServerOptions) -> FastAPI:
     app = FastAPI(openapi_url=None)
     add_completions_routes(app, calls)
-    add_responses_routes(app, calls)
+    add_responses_routes(app, calls, options)
     add_anthropic_routes(app, calls)
     add_answer_now_route(app, calls.engine)
     add_status_routes(app, calls)

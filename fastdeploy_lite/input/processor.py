@@ -9,7 +9,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.errors import RequestError, TooLongError
 from fastdeploy_lite.input.answer_format import format_instructions
 from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.served_model import MODEL_DEFAULTS, ServedModel
@@ -30,7 +30,6 @@ from fastdeploy_lite.sampling_params import SamplingParams
 
 PASSED_THROUGH = {"presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"}
 MOST_TRUNCATED = 2**20
-TOO_LONG = "context_length_exceeded"
 VERBATIM_KINDS = (ConstraintKind.REGEX, ConstraintKind.CHOICE, ConstraintKind.GRAMMAR)
 
 
@@ -57,12 +56,10 @@ class InputProcessor:
         try:
             prompt, tiles, start = self._render(conversation, params, instructions)
             self._check_prompt(prompt)
-        except RequestError as error:
-            if instructions and error.code == TOO_LONG:
-                message = (
-                    f"{error} It includes the answer's schema, which schema_in_prompt: false leaves out."
-                )
-                raise RequestError(message, error.param, code=TOO_LONG) from None
+        except TooLongError as error:
+            if instructions:
+                note = "It includes the answer's schema, which schema_in_prompt: false leaves out."
+                raise TooLongError(error.size, self.max_model_len, note) from None
             raise
         tools = tool_use(conversation, self._model.vocabulary)
         plan = self._planner.chat(conversation, prompt, start, params, may_call=bool(tools.calls))
@@ -129,9 +126,7 @@ class InputProcessor:
                 return len(self._render(shorter, params, instructions)[0]) <= longest_prompt(
                     params, self.max_model_len
                 )
-            except RequestError as error:
-                if error.code != TOO_LONG:
-                    raise
+            except TooLongError:
                 return False
 
         return without_oldest_turns(conversation, fits) if conversation.truncation == "auto" else conversation
@@ -144,24 +139,14 @@ class InputProcessor:
     def _encode(self, text: str, params: SamplingParams, add_special_tokens: bool = False) -> list[int]:
         most = max(self.max_model_len, MOST_TRUNCATED if params.truncate_prompt_tokens else 0)
         if self._tokenizer.is_plainly_over(text, most):
-            raise self._too_long(f"over {most}")
+            raise TooLongError(f"over {most}", self.max_model_len)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    def _too_long(self, size: str) -> RequestError:
-        """Clients look for OpenAI's first sentence, to know that they should shorten the conversation."""
-        return RequestError(
-            f"This model's maximum context length is {self.max_model_len} tokens. However, the prompt has "
-            f"{size} tokens, and the reply must fit too. "
-            "Shorten it, or restart with a larger --max-model-len.",
-            "prompt",
-            code=TOO_LONG,
-        )
 
     def _check_prompt(self, prompt: list[int]) -> None:
         if not prompt:
             raise RequestError("The prompt is empty. Send at least one token.", "prompt")
         if len(prompt) >= self.max_model_len:
-            raise self._too_long(str(len(prompt)))
+            raise TooLongError(str(len(prompt)), self.max_model_len)
         self._tokenizer.check_ids(prompt, "prompt")
 
     def _job(

@@ -16,7 +16,7 @@ from tests.support.server import user
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 OTHER_PATHS = ["/v1/chat/completions/{id}/answer_now", "/v1/models", "/v1/models/{name}"]
-OTHER_PATHS += ["/health", "/ping", "/metrics"]
+OTHER_PATHS += ["/v1/responses/{id}", "/health", "/ping", "/metrics"]
 # Otherwise nearly every body would name an unknown model, and the rest would generate for minutes.
 BRIEF = {"model": "default", "max_completion_tokens": 2, "n": 1}
 

@@ -1,3 +1,4 @@
+import openai
 import pytest
 
 from tests.support import dialects
@@ -34,4 +35,19 @@ def test_a_reply_is_handed_over_in_any_dialect(server, prefill, decode, router, 
     pulled = decode.metric("kv_pulled_blocks_total")
     assert ask(router, text, stream) == ask(server, text, stream)
     assert decode.metric("kv_pulled_blocks_total") > pulled
+    assert_no_block_is_held(prefill, decode)
+
+
+def test_a_stored_response_is_continued_on_the_decode_node(server, prefill, decode, router):
+    def conversation(client, keeper):
+        ask = {"model": "default", "max_output_tokens": 12, "extra_body": FIELDS}
+        first = client.responses.create(input=dialects.QUESTION, **ask)
+        second = client.responses.create(input="Why?", previous_response_id=first.id, **ask)
+        assert keeper.responses.retrieve(second.id).output == second.output
+        assert second.usage.input_tokens_details.cached_tokens is not None
+        with pytest.raises(openai.BadRequestError, match="was not found"):
+            client.responses.create(input="Why?", previous_response_id="resp_1", **ask)
+        return second.usage.input_tokens, second.output_text
+
+    assert conversation(router.client, decode.client) == conversation(server.client, server.client)
     assert_no_block_is_held(prefill, decode)

@@ -22,3 +22,13 @@ def environment(*pip_arguments):
         run(sys.executable, "-m", "venv", folder)
         run(Path(folder, "bin/pip"), "install", *pip_arguments)
         yield Path(folder, "bin")
+
+
+@contextmanager
+def node_environment(*packages):
+    """Yields the folder that has its node_modules."""
+    with tempfile.TemporaryDirectory() as folder:
+        run(
+            "npm", "install", "--prefix", folder, "--no-audit", "--no-fund", "--no-update-notifier", *packages
+        )
+        yield Path(folder)

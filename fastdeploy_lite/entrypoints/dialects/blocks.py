@@ -1,6 +1,6 @@
 """A reply as a row of blocks, each of which opens, grows and closes before the next."""
 
-import uuid
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.output.choice import Delta
 from fastdeploy_lite.output.reply import Reply
 from fastdeploy_lite.output.tool_calls import ToolCall
+
+ID_DIGITS = 32  # too many to guess, since an id fetches a stored reply
 
 Kind = Literal["thinking", "text", "call"]
 
@@ -46,7 +48,7 @@ class BlockFormat(ABC):
     def __init__(self, reply: Reply, model_name: str, tokenizer: Tokenizer) -> None:
         self.reply = reply
         self.fields: Json = {}  # further ones for a whole reply
-        self._id = reply.name = self.ID_PREFIX + uuid.uuid4().hex
+        self._id = reply.name = self.ID_PREFIX + secrets.token_hex(ID_DIGITS // 2)
         self._model_name = model_name
         self._tokenizer = tokenizer
         self._blocks: list[Block] = []

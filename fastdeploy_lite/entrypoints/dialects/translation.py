@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Discriminator, Field
 from pydantic_core import to_json
 
 from fastdeploy_lite.entrypoints.completions import protocol
@@ -13,7 +13,6 @@ from fastdeploy_lite.entrypoints.serving.encoding import Json
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.sampling_params import Fields
 
-STATELESS = "This server stores nothing between requests. Send the whole conversation each time."
 NO_LOGPROBS = "Log-probabilities are returned only by /v1/chat/completions and /v1/completions."
 
 
@@ -45,13 +44,6 @@ def call_turn(call_id: str, name: str, arguments: Any) -> Turn:
     return Turn("assistant", tool_calls=[{"id": call_id, "function": {"name": name, "arguments": arguments}}])
 
 
-def result_turns(call_id: str | None, parts: list[Json]) -> list[Turn]:
-    """Only a user's message may have images, so a result's images follow it in one."""
-    result = Turn("tool", [part for part in parts if part["type"] == "text"], tool_call_id=call_id)
-    images = [part for part in parts if part["type"] != "text"]
-    return [result, Turn("user", images)] if images else [result]
-
-
 def merged(pieces: Iterable[Turn]) -> list[Turn]:
     """Neighbours of one role become one message."""
     turns: list[Turn] = []
@@ -69,24 +61,32 @@ def schema_format(schema: Json, description: str | None = None) -> Json:
     return {"type": "json_schema", "json_schema": {"schema": schema, "description": description}}
 
 
-def chat_effort(effort: str | None) -> str | None:
-    return "xhigh" if effort == "max" else effort
-
-
-class FunctionTool(Fields):
-    type: str  # first, so that a hosted tool is refused for its type and not for the fields that it lacks
+class NamedTool(Fields):
     name: str = Field(min_length=1)
     description: str | None = None
-    strict: bool | None = None
 
-    def chat_tool(self, parameters: Json | None) -> Json:
-        function = {
-            "name": self.name,
-            "description": self.description,
-            "parameters": parameters,
-            "strict": self.strict,
-        }
-        return {"type": "function", "function": _without_nulls(function)}
+
+def chat_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": _without_nulls(function)}
+
+
+def by_tool_type(served: tuple[str, ...], hosted: tuple[str, ...]) -> Discriminator:
+    """Tags a tool with its type, or as "hosted". A hosted type's name goes on with a version."""
+
+    def tag(tool: Any) -> str | None:
+        kind = tool.get("type") or served[0] if isinstance(tool, dict) else getattr(tool, "type", None)
+        if isinstance(kind, str) and kind.startswith(hosted):
+            return "hosted"
+        return kind if kind in served else None
+
+    message = f"a tool's type must be {' or '.join(map(repr, served))}. Describe this one in that way"
+    return Discriminator(tag, custom_error_type="tool_type", custom_error_message=message)
+
+
+def hosted_demanded() -> RequestError:
+    message = "tool_choice demands a hosted tool, and this server runs none. Offer one that the client runs."
+    return RequestError(message, "tool_choice")
 
 
 def _without_nulls(fields: Json) -> Json:

@@ -64,7 +64,8 @@ async def serve(
     from fastdeploy_lite.entrypoints.serving.root_path import without_root_path
 
     metrics_port = listeners[1].getsockname()[1] if listeners[1:] else None
-    guarded = Browsers(Guard(build_app(calls), options, metrics_port), options, on_loopback=is_loopback(host))
+    app = build_app(calls, options)
+    guarded = Browsers(Guard(app, options, metrics_port), options, on_loopback=is_loopback(host))
     settings = uvicorn.Config(
         without_root_path(Accounting(guarded, calls.metrics), options.root_path),
         http=Connection,

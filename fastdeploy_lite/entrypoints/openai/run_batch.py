@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from fastdeploy_lite.config import Config
@@ -28,7 +29,8 @@ async def run_rows(files: BatchFiles, options: ServerOptions, config: Config, en
     from fastdeploy_lite.entrypoints.app import build_app
     from fastdeploy_lite.entrypoints.batch.rows import run_row
 
-    app, rows = build_app(calls), files.remaining()
+    # No row can know the id of another's response, so none is stored.
+    app, rows = build_app(calls, replace(options, responses_store_mib=0)), files.remaining()
     engine_run = asyncio.create_task(engine.run(calls.metrics.observe_step))
     gc.freeze()
 

@@ -54,9 +54,11 @@ class Calls:
         """The one that replies carry."""
         return self.model_names[0]
 
-    async def generate(self, request: Request, prepare: Callable[["Calls", bytes], Call]) -> Response:
+    async def generate(
+        self, request: Request, prepare: Callable[["Calls", bytes], Call], *, may_grow: bool = False
+    ) -> Response:
         arrived = time.monotonic()
-        call, jobs, format_for = await self.prepare(request, prepare)
+        call, jobs, format_for = await self.prepare(request, prepare, may_grow=may_grow)
         jobs, fields = self.hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
         form = format_for(Reply(jobs, self.tokenizer.shown_bytes), self.model_name, self.tokenizer)
         form.fields = fields
@@ -67,9 +69,12 @@ class Calls:
         batches = partial(generate, self.engine, self.metrics, trace, form.reply, arrived)
         return GenerationResponse(form, batches, stream=call.stream)
 
-    async def prepare(self, request: Request, prepare: Callable[["Calls", bytes], Prepared]) -> Prepared:
+    async def prepare(
+        self, request: Request, prepare: Callable[["Calls", bytes], Prepared], *, may_grow: bool = False
+    ) -> Prepared:
+        """`may_grow` is for a body that can refer to far more text than it has."""
         body = await request.body()
-        quick = len(body) <= INLINE_BODY_BYTES and not self.processor.reads_images
+        quick = len(body) <= INLINE_BODY_BYTES and not (may_grow or self.processor.reads_images)
         return prepare(self, body) if quick else await asyncio.to_thread(prepare, self, body)
 
     def check_model(self, name: str) -> None:

@@ -7,7 +7,7 @@ from starlette.types import Scope
 
 from fastdeploy_lite.entrypoints.serving.accounting import FAILURE
 from fastdeploy_lite.entrypoints.serving.encoding import Json, json_response
-from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.errors import RequestError, TooLongError
 
 ANTHROPIC_ROOT = "/v1/messages"
 RESPONSES_ROOT = "/v1/responses"
@@ -40,11 +40,18 @@ def error_body(error: RequestError) -> Json:
 
 def anthropic_error(error: RequestError) -> Json:
     kind = ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(_renamed(error, ANTHROPIC_NAMES))}}
+    message = str(_renamed(error, ANTHROPIC_NAMES))
+    if isinstance(error, TooLongError):
+        # Anthropic's clients look for these words, and read the two numbers.
+        message = (
+            f"prompt is too long: {error.size} tokens > {error.max_model_len - 1} maximum. {error.advice}"
+        )
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def responses_error(error: RequestError) -> Json:
-    return error_body(_renamed(error, RESPONSES_NAMES))
+    names = {"prompt": "input"} if isinstance(error, TooLongError) else RESPONSES_NAMES
+    return error_body(_renamed(error, names))
 
 
 def _error_for(path: str, error: RequestError) -> Json:

@@ -48,3 +48,9 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     client_timeout: Annotated[
         int, Meta(ge=1, le=32767), described("seconds that a client may take to send, or go without reading")
     ] = 120
+    responses_store_mib: Annotated[
+        int, Meta(ge=0), described("memory for the replies that /v1/responses keeps; 0 keeps none")
+    ] = 256
+    responses_store_seconds: Annotated[
+        Positive, described("how long /v1/responses keeps a reply after its last use")
+    ] = 86400

@@ -14,6 +14,7 @@ from fastdeploy_lite.entrypoints.serving.flags import ServerOptions
 from fastdeploy_lite.errors import RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
+KEY_IN_SCOPE = "api_key"
 OPEN_PATHS = ("/health", "/ping")
 
 
@@ -24,6 +25,11 @@ def _too_large() -> RequestError:
 def _is_work(scope: Scope) -> bool:
     """answer_now sheds load, so a full server still takes it. Rendering has a limit of its own."""
     return scope["method"] == "POST" and not scope["path"].endswith(("/answer_now", "/playground/render"))
+
+
+def accepted_key(scope: Scope) -> bytes | None:
+    """The API key that let the request in. None on a server without keys."""
+    return scope.get(KEY_IN_SCOPE)
 
 
 class Guard:
@@ -39,6 +45,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
+        scope[KEY_IN_SCOPE] = self._matching_key(Headers(scope=scope))
         if refusal := self._refusal(scope):
             return await error_response(scope, refusal)(scope, receive, send)
         is_work = _is_work(scope)
@@ -72,7 +79,7 @@ class Guard:
         headers = Headers(scope=scope)
         # The playground holds no data, and is where a person enters the key.
         is_public = (scope["method"], scope["path"]) == ("GET", PLAYGROUND_PATH)
-        if self._keys and not is_public and not self._is_authorized(headers):
+        if self._keys and not is_public and not accepted_key(scope):
             message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             return RequestError(message, status=401, code="invalid_api_key")
         if scope["server"][1] == self._metrics_port and scope["path"] != "/metrics":
@@ -86,11 +93,13 @@ class Guard:
             return RequestError(message, status=429, code="rate_limit_exceeded")
         return None
 
-    def _is_authorized(self, headers: Headers) -> bool:
+    def _matching_key(self, headers: Headers) -> bytes | None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = headers.getlist("x-api-key") + [bearer] * (scheme.lower() == "bearer")
-        return any(
-            secrets.compare_digest(given.encode("latin-1").strip(), key)
+        matches = (
+            key
             for given in offered
             for key in self._keys
+            if secrets.compare_digest(given.encode("latin-1").strip(), key)
         )
+        return next(matches, None)

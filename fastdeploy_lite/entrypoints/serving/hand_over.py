@@ -19,9 +19,13 @@ class HandOver:
         self._port = transfer_port
         self._tickets = None if self._role == "mixed" else Tickets(config)
 
+    def passes_on(self, params: dict[str, Any]) -> bool:
+        """Whether this node only computes the prompt, for a decode node that will make the reply."""
+        return self._role == "prefill" and bool(params.get("do_remote_decode"))
+
     def apply(self, jobs: list[Job], params: dict[str, Any], host: str) -> tuple[list[Job], dict[str, Any]]:
         """Returns the jobs to run, and fields for the reply. `host` is the address that the call came to."""
-        if self._tickets and self._role == "prefill" and params.get("do_remote_decode"):
+        if self._tickets and self.passes_on(params):
             ticket = Ticket(host.removeprefix("::ffff:"), self._port, secrets.token_hex(16))
             onward = {**self._tickets.write(ticket), "arrived_ms": _milliseconds_now()}
             return [_prefill_only(job, ticket) for job in jobs], {"kv_transfer_params": onward}

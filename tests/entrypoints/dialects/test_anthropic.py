@@ -13,6 +13,7 @@ from tests.support.server import user
 THINK = {"type": "enabled", "budget_tokens": 5}
 ASK = {"model": "default", "messages": user(QUESTION), "max_tokens": 20}
 TOOLS = [WEATHER | {"input_schema": CITY}]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ONE_CALL = {"tools": TOOLS, "tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
 
 
@@ -168,7 +169,9 @@ def image(source):
         ({"messages": user([{"type": "document"}])}, 400, "'document'"),
         ({"messages": image({"type": "file", "file_id": "f"})}, 400, "'file'"),
         ({"messages": image({"type": "base64", "media_type": "image/png", "data": ""})}, 400, "only text"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "tools.0.type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "tools.0: a tool's type must be"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, 400, "demands a hosted tool"),
+        ({"tools": [*TOOLS, SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, 400, "hosted"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, 400, "not in tools"),
         ({"stop_sequences": ["x"] * 65}, 400, "stop_sequences: "),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": 3}}}}, 400, "output_config"),
@@ -182,6 +185,16 @@ def test_a_refusal_has_anthropic_s_shape_and_names_the_cause(server, fields, sta
     response = server.http.post("/v1/messages", json=ASK | fields | {"stream": True})
     error = ErrorResponse.model_validate(response.json(), strict=True).error
     assert response.status_code == status and says in error.message
+
+
+def test_an_overflow_has_anthropic_s_words_and_numbers(messages):
+    ask = {"model": "default", "messages": user("word " * 2100)}
+    size = messages.count_tokens(**ask).input_tokens
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        messages.create(**ask, max_tokens=1)
+    assert refusal.value.body["error"]["message"].startswith(
+        f"prompt is too long: {size} tokens > 2047 maximum"
+    )
 
 
 def test_an_error_in_a_stream_raises(messages):

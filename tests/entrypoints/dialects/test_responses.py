@@ -3,7 +3,7 @@ from itertools import groupby
 
 import openai
 import pytest
-from openai.types.responses import Response, ResponseErrorEvent, ResponseStreamEvent
+from openai.types.responses import Response, ResponseErrorEvent, ResponseFailedEvent, ResponseStreamEvent
 from pydantic import TypeAdapter
 from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIResponsesModel
@@ -55,7 +55,8 @@ CALL_EVENTS = [f"function_call_arguments.{stage}" for stage in ("delta", "done")
 def test_the_events_have_the_official_types_and_add_up_to_the_reply(server, fields, answer):
     events = dialects.named_events(server, "/v1/responses", ASK | THINK | fields)
     TypeAdapter(list[ResponseStreamEvent]).validate_python(events, strict=True)
-    names = [name.removeprefix("response.") for name, _ in groupby(event["type"] for event in events)]
+    types = (event["type"] for event in dialects.without_keep_alives(events))
+    names = [name.removeprefix("response.") for name, _ in groupby(types)]
     assert names == ["created", "in_progress", *part_events("reasoning_text"), *answer]
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
 
@@ -113,17 +114,17 @@ def test_an_agent_library_sends_its_history_back(server):
 @pytest.mark.parametrize(
     ("fields", "param", "says"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
-        ({"conversation": "conv_1"}, "conversation", "stores nothing"),
-        ({"background": True}, "background", "stores nothing"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0", "stores nothing"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "'resp_1' was not found"),
+        ({"conversation": "conv_1"}, "conversation", "Use previous_response_id"),
+        ({"background": True}, "background", "only while its request is open"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "input", "'1' was not found"),
+        ({"input": []}, "input", "missing or empty"),
         (
             {"input": user([{"type": "input_image", "file_id": "1"}])},
             "input.0.message.content",
-            "stores nothing",
+            "stores no files",
         ),
         ({"input": user([{"type": "input_image", "image_url": "data:,"}])}, "input", "only text"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type", "'function'"),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens must be"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 3}}}}, "text.format", "type"),
@@ -135,14 +136,47 @@ def test_a_refusal_names_the_field_as_the_client_knows_it(server, fields, param,
     assert (response.status_code, error["param"]) == (400, param) and says in error["message"]
 
 
-def test_no_response_can_be_fetched_again(server):
-    with pytest.raises(openai.BadRequestError, match="stores nothing"):
-        server.client.responses.retrieve(create(server, max_output_tokens=1).id)
+def test_an_overflow_is_a_400_except_in_a_stream_for_codex(server):
+    body, codex = ASK | {"input": "word " * 3000}, {"originator": "codex_cli_rs"}
+    for stream, headers in ((True, {}), (False, codex)):
+        response = server.http.post("/v1/responses", json=body | {"stream": stream}, headers=headers)
+        error = response.json()["error"]
+        assert (response.status_code, error["code"], error["param"]) == (
+            400,
+            "context_length_exceeded",
+            "input",
+        )
+    assert "maximum context length is" in error["message"] and "prompt is too long" in error["message"]
+    (event,) = dialects.named_events(server, "/v1/responses", body, headers=codex)
+    assert (event["type"], event["response"]["error"]["code"]) == ("response.failed", error["code"])
+
+
+def test_truncation_drops_the_oldest_stored_turns(server):
+    first = create(server, input="word " * 1100, instructions="Be brief.")
+    later = {"input": "other " * 1100, "instructions": "Be brief."}
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        create(server, previous_response_id=first.id, **later)
+    reply = create(server, previous_response_id=first.id, truncation="auto", **later)
+    assert (reply.truncation, reply.usage.input_tokens) == (
+        "auto",
+        create(server, **later).usage.input_tokens,
+    )
+
+
+def test_a_waiting_stream_is_kept_alive_with_events(server):
+    with server.client.responses.stream(**ASK | {"max_output_tokens": 2000}, extra_body=GREEDY) as stream:
+        types = (event.type for event in stream)
+        assert [next(types), next(types)] == ["response.created", "response.in_progress"]
+        with server.paused():
+            assert "response.in_progress" in types
 
 
 def test_an_error_in_a_stream_raises(server):
     fields = dialects.DEAD_END | {"reasoning_max_tokens": 0}
-    ResponseErrorEvent.model_validate(dialects.named_events(server, "/v1/responses", ASK | fields)[-1])
+    *_, error, failed = dialects.named_events(server, "/v1/responses", ASK | fields)
+    message = ResponseErrorEvent.model_validate(error).message
+    response = ResponseFailedEvent.model_validate(failed).response
+    assert (response.status, response.error.message) == ("failed", message)
     stream = server.client.responses.create(**ASK, stream=True, extra_body=fields)
     with pytest.raises(openai.APIError, match="no token can continue"):
         list(stream)

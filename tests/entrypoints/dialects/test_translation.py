@@ -47,8 +47,7 @@ CHAT = [
         "tool_calls": [{"id": each, "function": {"name": "zoom", "arguments": {"by": 2}}} for each in "ab"],
     },
     {"role": "tool", "tool_call_id": "a", "content": "The call failed."},
-    {"role": "tool", "tool_call_id": "b", "content": "Look."},
-    *user([CHAT_PART]),
+    {"role": "tool", "tool_call_id": "b", "content": [LOOK, CHAT_PART]},
 ]
 
 

@@ -1,16 +1,27 @@
 """The body of Anthropic's /v1/messages."""
 
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from fastdeploy_lite.entrypoints.dialects import translation
-from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
+from fastdeploy_lite.entrypoints.dialects.anthropic.tools import (
+    Tool,
+    ToolChange,
+    ToolChoice,
+    ToolReference,
+    tool_fields,
+)
+from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, Turn
 from fastdeploy_lite.entrypoints.serving.encoding import Json
 from fastdeploy_lite.input.messages import text_part
 from fastdeploy_lite.sampling_params import Budget, Fields
 
-CHAT_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Claude Code begins its system prompt with this line, which differs in each request, so nothing after it
+# would be found in the prefix cache. It is meant for the server and not for the model.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 BLOCK_ROLES = {"tool_result": "user"} | dict.fromkeys(
     ("thinking", "redacted_thinking", "tool_use"), "assistant"
 )
@@ -66,7 +77,9 @@ def _text_or(blocks: Any) -> BeforeValidator:
     )
 
 
-_Shown = Annotated[list[Annotated[Text | Image, Field(discriminator="type")]], Field(fail_fast=True)]
+_Shown = Annotated[
+    list[Annotated[Text | Image | ToolReference, Field(discriminator="type")]], Field(fail_fast=True)
+]
 
 
 class ToolResult(Fields):
@@ -76,7 +89,7 @@ class ToolResult(Fields):
     is_error: bool = False
 
 
-Block = Annotated[Text | Image | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+Block = Annotated[Text | Image | Thinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")]
 
 
 class InputMessage(Fields):
@@ -94,6 +107,13 @@ class InputMessage(Fields):
     def turns(self) -> list[Turn]:
         return [turn for block in self.content for turn in self._turns(block)] or [Turn(self.role)]
 
+    def tool_changes(self) -> Iterator[ToolChange | ToolReference]:
+        for block in self.content:
+            if isinstance(block, ToolChange):
+                yield block
+            elif isinstance(block, ToolResult):
+                yield from (each for each in block.content if isinstance(each, ToolReference))
+
     def _turns(self, block: Block) -> list[Turn]:
         match block:
             case Thinking():
@@ -103,25 +123,8 @@ class InputMessage(Fields):
             case ToolResult():
                 notice = [text_part("The call failed.")] if block.is_error else []
                 parts = [each.part() for each in block.content]
-                return translation.result_turns(block.tool_use_id, notice + parts)
+                return [Turn("tool", notice + parts, tool_call_id=block.tool_use_id)]
         return [Turn(self.role, [block.part()])]
-
-
-class ClientTool(FunctionTool):
-    type: Literal["custom"] = "custom"
-    input_schema: Json
-
-
-class ToolChoice(Fields):
-    type: Literal["auto", "any", "none", "tool"]
-    name: str | None = None
-    disable_parallel_tool_use: bool = False
-
-    @model_validator(mode="after")
-    def _has_name(self) -> "ToolChoice":
-        if self.type == "tool" and not self.name:
-            raise ValueError("the type 'tool' needs the tool's name")
-        return self
 
 
 class ThinkingConfig(Fields):
@@ -142,7 +145,7 @@ class OutputConfig(Fields):
 
 class MessagesRequest(DialectRequest):
     REFUSED: ClassVar[dict[str, str]] = DialectRequest.REFUSED | {
-        "container": translation.STATELESS,
+        "container": "This server stores nothing for this route, and runs no code.",
         "mcp_servers": "This server runs no tools. List them in tools, and run them in the client.",
     }
 
@@ -150,15 +153,17 @@ class MessagesRequest(DialectRequest):
     system: Annotated[list[Text], Field(fail_fast=True), _text_or(list[Text])] = Field([])
     stop_sequences: list[str] | None = Field(None, fail_fast=True)
     thinking: ThinkingConfig | None = None
-    tools: list[ClientTool] = Field([], fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older name of output_config.format
 
     def _chat_fields(self) -> Json:
-        system = [Turn("system", [block.part()]) for block in self.system if block.text]
+        texts = (BILLING_LINE.sub("", block.text) for block in self.system)
+        system = [Turn("system", [text_part(text)]) for text in texts if text]
         turns = translation.merged(system + [turn for message in self.messages for turn in message.turns()])
-        choice, shape = self.tool_choice, self.output_config.format or self.output_format
+        changes = [change for message in self.messages for change in message.tool_changes()]
+        shape = self.output_config.format or self.output_format
         wants_thinking = True if self.thinking and self.thinking.type != "disabled" else None
         return {
             "messages": [turn.message() for turn in turns],
@@ -168,10 +173,8 @@ class MessagesRequest(DialectRequest):
             "stop": self.stop_sequences,
             "thinking": self._thinking(),
             "enable_thinking": getattr(self, "enable_thinking", wants_thinking),
-            "reasoning_effort": translation.chat_effort(self.output_config.effort),
-            "tools": [tool.chat_tool(tool.input_schema) for tool in self.tools],
-            "tool_choice": CHAT_CHOICES.get(choice.type, {"function": {"name": choice.name}}),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "reasoning_effort": self.output_config.effort,
+            **tool_fields(self.tools, changes, self.tool_choice),
             "response_format": shape and translation.schema_format(shape.json_schema),
         }
 

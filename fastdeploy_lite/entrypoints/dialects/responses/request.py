@@ -5,115 +5,23 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from fastdeploy_lite.entrypoints.dialects import translation
-from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, FunctionTool, Turn
+from fastdeploy_lite.entrypoints.dialects.responses.items import Item, ToolsItem
+from fastdeploy_lite.entrypoints.dialects.responses.tools import Tool, Toolbox, ToolChoice
+from fastdeploy_lite.entrypoints.dialects.translation import DialectRequest, Turn
 from fastdeploy_lite.entrypoints.serving.encoding import Json
+from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.messages import text_part
 from fastdeploy_lite.sampling_params import Budget, Count, Effort, Fields
-
-
-class TextPart(Fields):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-    def part(self) -> Json:
-        return text_part(self.text)
-
-
-class RefusalPart(Fields):
-    type: Literal["refusal"]
-    refusal: str
-
-    def part(self) -> Json:
-        return text_part(self.refusal)
-
-
-class ImagePart(Fields):
-    type: Literal["input_image"]
-    image_url: str
-
-    def part(self) -> Json:
-        return translation.image_part(self.image_url)
-
-
-def _check_stateless(given: Any) -> None:
-    if isinstance(given, dict) and (given.get("file_id") or given.get("type") == "item_reference"):
-        raise ValueError("this server stores nothing that an id could refer to. Send the content itself")
-
-
-def _as_parts(given: Any) -> Any:
-    for part in given if isinstance(given, list) else ():
-        _check_stateless(part)
-    return [text_part(given)] if isinstance(given, str) else given
-
-
-Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
-Parts = Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts, str | list[Part])]
-
-
-class MessageItem(Fields):
-    type: Literal["message"] = "message"
-    role: Literal["user", "assistant", "system", "developer"]
-    content: Parts
-
-    def turns(self) -> list[Turn]:
-        return [Turn(self.role.replace("developer", "system"), [each.part() for each in self.content])]
-
-
-class ReasoningItem(Fields):
-    type: Literal["reasoning"]
-    content: list[TextPart] = Field([], fail_fast=True)
-    summary: list[TextPart] = Field([], fail_fast=True)
-
-    def turns(self) -> list[Turn]:
-        return [Turn("assistant", thoughts=[each.text for each in self.content or self.summary])]
-
-
-class CallItem(Fields):
-    type: Literal["function_call"]
-    call_id: str
-    name: str = Field(min_length=1)
-    arguments: str
-
-    def turns(self) -> list[Turn]:
-        return [translation.call_turn(self.call_id, self.name, self.arguments)]
-
-
-class CallOutputItem(Fields):
-    type: Literal["function_call_output"]
-    call_id: str | None = None
-    output: Parts
-
-    def turns(self) -> list[Turn]:
-        return translation.result_turns(self.call_id, [each.part() for each in self.output])
-
-
-def _typed(item: Any) -> Any:
-    _check_stateless(item)
-    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
 def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-_AnyItem = MessageItem | ReasoningItem | CallItem | CallOutputItem
-Item = Annotated[_AnyItem, Field(discriminator="type"), BeforeValidator(_typed, _AnyItem)]
-
-
-class FunctionChoice(Fields):
-    type: Literal["function"]
-    name: str
-
-
-class ResponsesTool(FunctionTool):
-    type: Literal["function"]
-    parameters: Json | None = None
-
-
 class ReasoningConfig(Fields):
     model_config = ConfigDict(extra="allow")
 
-    effort: Literal[Effort, "max"] | None = None
+    effort: Effort | None = None
     max_tokens: Budget | None = None
 
 
@@ -141,19 +49,24 @@ class TextConfig(Fields):
 
 
 class ResponsesRequest(DialectRequest):
-    REFUSED: ClassVar[dict[str, str]] = DialectRequest.REFUSED | dict.fromkeys(
-        ("previous_response_id", "conversation", "prompt", "background"), translation.STATELESS
-    )
+    REFUSED: ClassVar[dict[str, str]] = DialectRequest.REFUSED | {
+        "conversation": "Use previous_response_id, or send the whole conversation in input.",
+        "prompt": "This server stores no prompts. Send the text in instructions.",
+        "background": "A response runs only while its request is open. Use stream to follow a long one.",
+    }
 
-    input: Annotated[
-        list[Item], Field(min_length=1, fail_fast=True), BeforeValidator(_as_items, str | list[Item])
-    ]
+    input: Annotated[list[Item], Field(fail_fast=True), BeforeValidator(_as_items, str | list[Item])] = Field(
+        []
+    )
+    previous_response_id: str | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     instructions: str | None = None
     max_output_tokens: Count | None = None
     reasoning: ReasoningConfig = ReasoningConfig()
     text: TextConfig = TextConfig()
-    tools: list[ResponsesTool] = Field([], fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | FunctionChoice = "auto"
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, str] = Field({}, fail_fast=True)
@@ -165,16 +78,23 @@ class ResponsesRequest(DialectRequest):
             raise ValueError(translation.NO_LOGPROBS.removesuffix("."))
         return include
 
+    def toolbox(self) -> Toolbox:
+        added = [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
+        return Toolbox(self.tools, added)
+
     def _chat_fields(self) -> Json:
+        if not self.input:
+            raise RequestError("input is missing or empty. Send a text or a list of items.", "input")
         system = [Turn("system", [text_part(self.instructions)])] if self.instructions else []
         turns = translation.merged(system + [turn for item in self.input for turn in item.turns()])
-        choice = self.tool_choice
+        toolbox = self.toolbox()
         return {
             "messages": [turn.message() for turn in turns],
             "max_tokens": self.max_output_tokens,
-            "reasoning": dict(self.reasoning) | {"effort": translation.chat_effort(self.reasoning.effort)},
-            "tools": [tool.chat_tool(tool.parameters) for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
+            "reasoning": dict(self.reasoning),
+            "truncation": self.truncation,
+            "tools": toolbox.chat_tools,
+            "tool_choice": toolbox.chat_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.text.format and self.text.format.response_format(),
         }

@@ -192,7 +192,7 @@ class Scores(Struct, frozen=True, array_like=True):
 class PromptReport(Struct, frozen=True, array_like=True):
     cached_tokens: int
     scores: list[Scores]  # from the second prompt token on, if asked for
-    admitted: float = 0  # when it first got a slot, by time.monotonic()
+    admitted: float = 0  # when its first step began, by time.monotonic()
 
 
 class TokenOutput(Struct, array_like=True):

@@ -4,7 +4,6 @@ Decoding, chunked prefill, a prefix hit, a hand-over and the recompute after a p
 """
 
 import heapq
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -121,6 +120,7 @@ class ResourceManagerV1:
             unscored = self._scores.missing(request)
             spans.append(chunk.span(mask_of(request.id), (unscored.start, min(unscored.stop, chunk.end))))
             if chunk.admitted:
+                sequence.admitted = sequence.admitted or now
                 plain = replace(request, answer_format=None, tool_calls=None)
                 admissions.append(Admission(sequence.slot, plain, sequence.tokens.copy()))
             if (sequence.interrupt_if_due(now) or chunk.admitted) and sequence.interruption:
@@ -295,7 +295,7 @@ class ResourceManagerV1:
         self._placement.extend(sequence, len(sequence.tokens), hits)
         sequence.computed = len(hits) * self._config.block_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.admitted = sequence.computed, time.monotonic()
+            sequence.cached_tokens = sequence.computed
             sequence.tokens = sequence.tokens.copy()  # choices share their prompt for as long as they wait
         sequence.slot, sequence.slot_filled = self._free_slots.pop(), False
         self.waiting.remove(sequence)

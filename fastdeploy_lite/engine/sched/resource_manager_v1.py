@@ -120,6 +120,7 @@ class ResourceManagerV1:
             unscored = self._scores.missing(request)
             spans.append(chunk.span(mask_of(request.id), (unscored.start, min(unscored.stop, chunk.end))))
             if chunk.admitted:
+                sequence.admitted = sequence.admitted or now
                 plain = replace(request, answer_format=None, tool_calls=None)
                 admissions.append(Admission(sequence.slot, plain, sequence.tokens.copy()))
             if (sequence.interrupt_if_due(now) or chunk.admitted) and sequence.interruption:
@@ -142,7 +143,7 @@ class ResourceManagerV1:
             known = len(sequence.tokens)
             if known == len(sequence.request.prompt):
                 scores = self._scores.pop(output.request_id, [])
-                output.prompt = PromptReport(sequence.cached_tokens or 0, scores)
+                output.prompt = PromptReport(sequence.cached_tokens or 0, scores, sequence.admitted)
                 output.thinking_end = output.thinking_end or sequence.request.thinking_end
             if sequence.computed < known:  # the last token was a draft, and proved right
                 self._placement.advance(sequence, known)
@@ -162,7 +163,7 @@ class ResourceManagerV1:
     def stats(self) -> EngineStats:
         stats = self._stats
         stats.running, stats.waiting = len(self.running), len(self.waiting)
-        stats.cache_usage = 1 - self.pool.free / self.pool.size
+        stats.free_blocks, stats.empty_blocks = self.pool.free, self.pool.empty
         stats.leases = len(self._lessor or ())
         return stats
 
@@ -317,6 +318,7 @@ class ResourceManagerV1:
             del self._pulls[sequence]
             self._stats.pulled_blocks += pull.count
             self._stats.missed_blocks += len(pull.blocks) - pull.count
+            self._stats.failed_pulls += pull.count < len(pull.blocks)
             self._stats.pull_seconds += pull.seconds if pull.count else 0
             self._placement.advance(sequence, sequence.computed + pull.count * self._config.block_size)
         return sequence.slot >= 0 and not self._sits_out(sequence.request.id)

@@ -9,25 +9,26 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from fastdeploy_lite.entrypoints.serving.calls import Calls
 from fastdeploy_lite.entrypoints.serving.encoding import Json, json_response
 from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.reasoning.markers import CLOSER
 
 
 def add_status_routes(app: FastAPI, calls: Calls) -> None:
     card: Json = {
-        "id": calls.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "fastdeploy_lite",
         "max_model_len": calls.processor.max_model_len,
+        "supports_reasoning": calls.tokenizer.token_id(CLOSER) is not None,
     }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [{"id": name, **card} for name in calls.model_names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         calls.check_model(name)
-        return json_response(card)
+        return json_response({"id": name if name in calls.model_names else calls.model_name, **card})
 
     @app.get("/health", response_class=Response)
     @app.post("/ping", response_class=Response)

@@ -192,7 +192,6 @@ class Scores(Struct, frozen=True, array_like=True):
 class PromptReport(Struct, frozen=True, array_like=True):
     cached_tokens: int
     scores: list[Scores]  # from the second prompt token on, if asked for
-    admitted: float = 0  # when its first step began, by time.monotonic()
 
 
 class TokenOutput(Struct, array_like=True):
@@ -235,6 +234,7 @@ class EngineStats(Struct, array_like=True):
     empty_blocks: int = 0  # that hold no prefix either
     leases: int = 0
     draft_ready: bool = True  # false only while the draft model is being built
+    admitted: dict[int, float] = {}  # when requests were first computed, until that has been reported
     # Totals since the start.
     preemptions: int = 0
     drafts: int = 0

@@ -14,7 +14,6 @@ class Sequence:
     tokens: list[int]  # all that are known: the prompt, then the output
     computed: int = 0  # how many of them have keys and values in `blocks`
     turn: int = 0  # when it came to the front of its call
-    admitted: float = 0  # when its first step began
     slot: int = -1
     slot_filled: bool = False
     blocks: "array[int]" = field(default_factory=lambda: array("i"))

@@ -29,6 +29,7 @@ class Inbox(asyncio.Queue[TokenOutput | RequestError | None]):
         super().__init__()
         self.names = names
         self.tiles = tiles
+        self.admitted: dict[int, float] = {}  # when each request was first computed
 
 
 class EngineClient:
@@ -120,6 +121,9 @@ class EngineClient:
             assert isinstance(step, messages.Stepped)
             self._heard_at = time.monotonic()
             on_stats(step.stats)
+            for request_id, when in step.stats.admitted.items():
+                if inbox := self._inboxes.get(request_id):
+                    inbox.admitted.setdefault(request_id, when)
             for output in step.outputs:
                 if inbox := self._inboxes.get(output.request_id):
                     inbox.put_nowait(output)

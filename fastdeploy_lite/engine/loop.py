@@ -32,7 +32,9 @@ class EngineLoop:
             self._unsent = self._engine.step()
 
     def _exchange(self) -> None:
-        report = messages.encode(messages.Stepped(self._unsent, self._engine.stats()))
+        stats = self._engine.stats()
+        report = messages.encode(messages.Stepped(self._unsent, stats))
+        stats.admitted.clear()
         now = time.monotonic()
         if (
             self._unsent

@@ -23,8 +23,6 @@ class ReplyMeter:
         metrics = self._metrics
         self._tokens += 1
         metrics.generation_tokens.inc()
-        if output.prompt:
-            self._start(output.prompt)
         if output.thinking_end:
             metrics.reasoning_ends.labels(output.thinking_end.name.lower()).inc()
         if output.label == Label.THINKING:
@@ -54,11 +52,12 @@ class ReplyMeter:
         marks = [*self._began.items(), ("", self._ended or time.monotonic())]
         return ((stage, start, end) for (stage, start), (_, end) in pairwise(marks))
 
-    def _start(self, report: PromptReport) -> None:
+    def start(self, admitted: float, report: PromptReport) -> None:
+        """At its first token."""
         metrics = self._metrics
-        self._began["prefill"] = self._admitted = report.admitted
+        self._began["prefill"] = self._admitted = admitted
         self._first_token = time.monotonic()
-        metrics.queue.observe(report.admitted - self.arrived)
-        metrics.prefill.observe(self._first_token - report.admitted)
+        metrics.queue.observe(admitted - self.arrived)
+        metrics.prefill.observe(self._first_token - admitted)
         metrics.first_token.observe(self._first_token - self.arrived)
         metrics.observe_prompt(len(self._request.prompt), report.cached_tokens)

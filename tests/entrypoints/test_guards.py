@@ -1,5 +1,6 @@
 """Keys, limits, and clients that are slow or odd."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -8,7 +9,10 @@ import httpx
 import openai
 import psutil
 import pytest
+from starlette.responses import Response
 
+from fastdeploy_lite.entrypoints.serving.flags import ServerOptions
+from fastdeploy_lite.entrypoints.serving.guard import Guard
 from fastdeploy_lite.json_text import MAX_OBJECTS, MAX_VALUES
 from tests.support.server import ENDLESS, ROOT, Server, user, wait_until
 
@@ -135,3 +139,20 @@ def test_oversize_input_is_refused_under_a_memory_cap_and_a_crowd_is_answered(pl
     report = subprocess.run([*command, *flags], capture_output=True, text=True)
     assert report.returncode == 0, report.stdout + report.stderr[-2000:]
     assert re.search(r"2,000 connections: \{200: \d+, 429: \d+\}", report.stdout)
+
+
+def test_a_place_is_free_as_soon_as_its_reply_is_written():
+    scope = {"type": "http", "method": "POST", "path": "/tokenize", "headers": [], "server": ("", 1)}
+    statuses = []
+
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    async def app(scope, receive, send):
+        await Response()(scope, receive, send)
+        if len(statuses) == 2:
+            await guard(dict(scope), receive, send)
+
+    guard = Guard(app, ServerOptions(max_concurrency=1), None)
+    asyncio.run(guard(scope, None, send))
+    assert statuses == [200, None, 200, None]

@@ -46,6 +46,9 @@ def without_call_ids(reply):
         for entry in choice.logprobs.content if choice.logprobs else ():
             for scored in (entry, *entry.top_logprobs):
                 scored.logprob = float(np.float32(scored.logprob))
+        for entry in getattr(choice.logprobs, "reasoning_content", ()):
+            for scored in (entry, *entry["top_logprobs"]):
+                scored["logprob"] = float(np.float32(scored["logprob"]))
         for call in choice.message.tool_calls or []:
             call.id = ""
     return reply.choices, reply.usage.completion_tokens_details, reply.usage.completion_tokens

@@ -12,11 +12,15 @@ def take_turns(engine, sent, turns, *, overlap):
         ours.bind("inproc://loop")
         theirs.connect("inproc://loop")
         loop = EngineLoop(engine, theirs, overlap=overlap)
+        admitted = {}
         for turn in range(turns):
             if turn in sent:
                 ours.send(messages.encode(sent[turn]))
             loop.turn()
             outputs = []
             while ours.poll(0):
-                outputs += getattr(messages.from_engine.decode(ours.recv()), "outputs", [])
+                if isinstance(step := messages.from_engine.decode(ours.recv()), messages.Stepped):
+                    admitted |= step.stats.admitted
+                    assert all(output.request_id in admitted for output in step.outputs)
+                    outputs += step.outputs
             yield outputs

@@ -69,6 +69,7 @@ class ResourceManagerV1:
     def remove(self, request_id: int) -> None:
         """Harmless if the request has already ended."""
         self._scores.pop(request_id, None)
+        self._stats.admitted.pop(request_id, None)
         if sequence := self.running.get(request_id):
             self._vacate(sequence)
         elif sequence := self.waiting.get(request_id):
@@ -120,7 +121,7 @@ class ResourceManagerV1:
             unscored = self._scores.missing(request)
             spans.append(chunk.span(mask_of(request.id), (unscored.start, min(unscored.stop, chunk.end))))
             if chunk.admitted:
-                sequence.admitted = sequence.admitted or now
+                self._stats.admitted[request.id] = now
                 plain = replace(request, answer_format=None, tool_calls=None)
                 admissions.append(Admission(sequence.slot, plain, sequence.tokens.copy()))
             if (sequence.interrupt_if_due(now) or chunk.admitted) and sequence.interruption:
@@ -143,7 +144,7 @@ class ResourceManagerV1:
             known = len(sequence.tokens)
             if known == len(sequence.request.prompt):
                 scores = self._scores.pop(output.request_id, [])
-                output.prompt = PromptReport(sequence.cached_tokens or 0, scores, sequence.admitted)
+                output.prompt = PromptReport(sequence.cached_tokens or 0, scores)
                 output.thinking_end = output.thinking_end or sequence.request.thinking_end
             if sequence.computed < known:  # the last token was a draft, and proved right
                 self._placement.advance(sequence, known)

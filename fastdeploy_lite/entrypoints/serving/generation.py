@@ -49,6 +49,8 @@ async def generate(
                     message = f"Request {reply.title} was preempted: not enough blocks on the decode node."
                     raise RequestError(f"{message} Send it again, or add decode capacity.", status=500)
                 deltas.append(writer.write(output))
+                if output.prompt:
+                    meters[output.request_id].start(inbox.admitted[output.request_id], output.prompt)
                 meters[output.request_id].observe(output)
                 if writer.finish_reason:
                     meters[output.request_id].finish(writer.finish_reason)

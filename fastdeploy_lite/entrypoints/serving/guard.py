@@ -48,12 +48,23 @@ class Guard:
         scope[KEY_IN_SCOPE] = self._matching_key(Headers(scope=scope))
         if refusal := self._refusal(scope):
             return await error_response(scope, refusal)(scope, receive, send)
-        is_work = _is_work(scope)
-        self._in_flight += is_work
+        holds_place = _is_work(scope)
+        self._in_flight += holds_place
+
+        def leave() -> None:
+            nonlocal holds_place
+            self._in_flight, holds_place = self._in_flight - holds_place, False
+
+        async def send_and_leave(message: Message) -> None:
+            await send(message)
+            # At once, since the client's next request can be here before the app has returned.
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                leave()
+
         try:
-            return await self._app(scope, self._within_limits(receive), send)
+            return await self._app(scope, self._within_limits(receive), send_and_leave)
         finally:
-            self._in_flight -= is_work
+            leave()
 
     def _within_limits(self, receive: Receive) -> Receive:
         """A body that never ends would keep its place among the open requests, and hold up a drain."""

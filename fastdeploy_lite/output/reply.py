@@ -26,6 +26,7 @@ class Reply:
     def __init__(self, jobs: Sequence[Job], shown_bytes: list[bytes]) -> None:
         self.name = ""  # the id that the client is told
         self.given_id: str | None = None  # the caller's X-Request-Id
+        self.call: int | None = None  # what the scheduler counts it as part of. None: it is a call of its own
         self.jobs = jobs
         self.requests = [request for job in jobs for request in job.requests]
         self.job_of_choice = [job for job in jobs for _ in job.requests]
@@ -44,7 +45,8 @@ class Reply:
         return f"{self.name} ({self.given_id[:SHOWN_ID_CHARACTERS]!r})" if self.given_id else self.name
 
     def requests_arrived_at(self, arrived: float) -> list[Request]:
-        return [replace(request, arrived=arrived, call=self.requests[0].id) for request in self.requests]
+        call = self.requests[0].id if self.call is None else self.call
+        return [replace(request, arrived=arrived, call=call) for request in self.requests]
 
     def check_whole_size(self) -> None:
         """A reply that is not streamed is held until its last token."""

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import dataclasses
 import gc
 import sys
 from contextlib import closing
@@ -24,7 +25,7 @@ RERUN = "Run the same command again to resume."
 
 
 async def run_rows(files: BatchFiles, options: ServerOptions, config: Config, engine: EngineClient) -> None:
-    calls = await start_calls(options, config, engine, "127.0.0.1")
+    calls = dataclasses.replace(await start_calls(options, config, engine, "127.0.0.1"), one_call=0)
     # These import transformers, which `start_calls` does while the engine starts.
     from fastdeploy_lite.entrypoints.app import build_app
     from fastdeploy_lite.entrypoints.batch.rows import run_row

@@ -48,6 +48,7 @@ class Calls:
     hand_over: HandOver
     takes_any_name: bool
     can_reason: bool
+    one_call: int | None = None  # that every request is part of, so that steps are not kept short for sharing
 
     @property
     def model_name(self) -> str:
@@ -61,7 +62,7 @@ class Calls:
         call, jobs, format_for = await self.prepare(request, prepare, may_grow=may_grow)
         jobs, fields = self.hand_over.apply(jobs, call.kv_transfer_params, request.scope["server"][0])
         form = format_for(Reply(jobs, self.tokenizer.shown_bytes), self.model_name, self.tokenizer)
-        form.fields = fields
+        form.fields, form.reply.call = fields, self.one_call
         form.reply.given_id = request.headers.get(REQUEST_ID)
         request.scope[REPLY_ID] = form.reply.name
         name = f"POST {request.scope['path']}"

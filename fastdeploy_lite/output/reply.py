@@ -45,7 +45,7 @@ class Reply:
         return f"{self.name} ({self.given_id[:SHOWN_ID_CHARACTERS]!r})" if self.given_id else self.name
 
     def requests_arrived_at(self, arrived: float) -> list[Request]:
-        call = self.requests[0].id if self.call is None else self.call
+        call = self.requests[0].id if self.call is None and self.requests else self.call
         return [replace(request, arrived=arrived, call=call) for request in self.requests]
 
     def check_whole_size(self) -> None:

@@ -33,7 +33,7 @@ FD_INLINE constexpr Value level_at(Value step) {
 constexpr int kLowestStep = -7;
 
 // A target that lowers the top level stretches its scales to match.
-FD_INLINE constexpr int level_of(int code, int top = 127) {
+FD_INLINE constexpr int level_of(int code, float top = 127) {
   const float level = level_at(float(code + kLowestStep)) * (top / 127.f);
   return int(level + (level < 0 ? -0.5f : 0.5f));
 }

@@ -19,18 +19,27 @@ FD_INLINE Bytes look_up(Bytes table, Bytes codes) {
 FD_INLINE Words zip_first(Bytes a, Bytes b) { return Words(_mm256_unpacklo_epi8(__m256i(a), __m256i(b))); }
 FD_INLINE Words zip_second(Bytes a, Bytes b) { return Words(_mm256_unpackhi_epi8(__m256i(a), __m256i(b))); }
 
-// The instruction wants one side unsigned, and saturates if a pair of products passes 16 bits. So 4-bit
-// levels are drawn on a scale of 0 to 128, and the signs of 8-bit ones move to the inputs.
-constexpr int kTopLevel = 71;
-constexpr int level_bias(int bits) { return bits == 4 ? 57 : 0; }
-constexpr int kIntegerRows = 4;
+// The instruction wants one side unsigned, and leaves 16-bit sums of pairs. 4-bit levels are drawn so small
+// that those need not be widened at each step, on the scale where they come nearest to whole numbers. The
+// signs of 8-bit ones move to the inputs.
+constexpr float kTopLevel = 34.6f;
+constexpr int level_bias(int bits) { return bits == 4 ? 28 : 0; }
+constexpr bool has_short_sums(int bits) { return bits == 4; }
+constexpr int kIntegerRows = 5;
+FD_INLINE Ints widen_sums(Ints pairs) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+}
+// In assembly, or the compiler reorders the additions and runs out of registers.
 template <int Bits>
 FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
   const __m256i levels = __m256i(weights), quads = __m256i(inputs);
-  const __m256i pairs = Bits == 4
-                            ? _mm256_maddubs_epi16(levels, quads)
-                            : _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(quads, levels));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  if (Bits == 4) {
+    asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(levels, quads)));
+  } else {
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(quads, levels));
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(widen_sums(Ints(pairs))));
+  }
+  return sums;
 }
 
 #include "kernels/fp32_inputs.h"

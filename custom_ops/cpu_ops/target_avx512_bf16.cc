@@ -19,10 +19,14 @@ FD_INLINE Bytes look_up(Bytes table, Bytes codes) {
 FD_INLINE Words zip_first(Bytes a, Bytes b) { return Words(_mm512_unpacklo_epi8(__m512i(a), __m512i(b))); }
 FD_INLINE Words zip_second(Bytes a, Bytes b) { return Words(_mm512_unpackhi_epi8(__m512i(a), __m512i(b))); }
 
-constexpr int kTopLevel = 127;
+constexpr float kTopLevel = 127;
 // The instruction wants one side unsigned.
 constexpr int level_bias(int /*bits*/) { return 128; }
+constexpr bool has_short_sums(int /*bits*/) { return false; }
 constexpr int kIntegerRows = 6;
+FD_INLINE Ints widen_sums(Ints pairs) {
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+}
 template <int Bits>
 FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));

@@ -37,15 +37,17 @@ FD_INLINE Words zip(Bytes a, Bytes b) {
 FD_INLINE Words zip_first(Bytes a, Bytes b) { return zip<0>(a, b); }
 FD_INLINE Words zip_second(Bytes a, Bytes b) { return zip<8>(a, b); }
 
-constexpr int kTopLevel = 127;
+constexpr float kTopLevel = 127;
 constexpr int level_bias(int /*bits*/) { return 0; }
+constexpr bool has_short_sums(int /*bits*/) { return false; }
 constexpr int kIntegerRows = 4;
+FD_INLINE Ints widen_sums(Ints pairs) { return (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16); }
 template <int Bits>
 FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
   using Shorts = VectorOf<int16_t, sizeof(Bytes)>::Type;
   const auto even = [](Bytes bytes) FD_ALWAYS { return Shorts(Words(bytes) << 8) >> 8; };
-  const Ints pairs = Ints(even(weights) * even(inputs) + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));
-  return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+  return sums +
+         widen_sums(Ints(even(weights) * even(inputs) + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8)));
 }
 
 #include "kernels/fp32_inputs.h"

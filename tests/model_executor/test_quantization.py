@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 from fastdeploy_lite.model_executor.ops.device import narrow, widen
 from fastdeploy_lite.model_executor.ops.interface import make_batch
@@ -75,6 +76,15 @@ def test_the_largest_levels_do_not_saturate(ops):
     weight = ops.weight(narrow(weights))
     actual = ops.read(ops.project(rows_only(ops, 2), ops.activation(values), weight), 2)
     assert overall_error(actual, values @ read_back(ops, weight).T) < INPUT_ERROR
+
+
+def test_inputs_that_line_up_with_the_weights_do_not_overflow(ops, rng):
+    """After the transform every weight is at the top level, and has the sign of some row's input."""
+    signs = np.vstack([np.ones(64), rng.choice([-1, 1], (11, 64))]) @ hadamard(64) / 8
+    weight, values = ops.weight(narrow(signs.astype(np.float32))), signs.astype(np.float32)
+    for rows in (1, 12):
+        actual = ops.read(ops.project(rows_only(ops, rows), ops.activation(values), weight), rows)
+        assert overall_error(actual, values[:rows] @ read_back(ops, weight).T) < 2 * INPUT_ERROR
 
 
 def test_a_row_does_not_depend_on_its_batch(cpu_device, bits, rng):

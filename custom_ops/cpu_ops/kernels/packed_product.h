@@ -9,8 +9,6 @@
 
 // As many rows as leave registers for unpacking. On a narrow target, only a lone row spans the panel.
 constexpr int kUnpackingRows = kWholePanel ? kTileRows : 4;
-// Of any more rows, those that multiply while the chunk is unpacked for the rest.
-constexpr int kKeepingRows = kWholePanel ? 4 : 1;
 
 struct Chunk {
   const uint8_t* packed;
@@ -38,7 +36,7 @@ __attribute__((noinline)) const Patch* unpack_and_multiply(const Chunk chunk, co
         [&](int64_t step, Words* weights) FD_ALWAYS {
           const uint8_t* packed = chunk.packed + step * kStepBytes;
           if (Keep) {
-            prefetch_far(next_chunk + step * 64);
+            prefetch_far(next_chunk + (tile * chunk.steps + step) * (64 / kTiles));
           } else if (kTiles > 1) {
             prefetch_far(next_chunk + (tile * chunk.steps + step) * (kStepBytes / kTiles));
           } else {
@@ -70,12 +68,17 @@ __attribute__((noinline)) inline void multiply_unpacked(const Chunk chunk, const
   const int pace = ceil_div(kStepBytes - 64, passes);
   const uint8_t* wanted = chunk.packed + chunk.steps * (kStepBytes + 64);
   for_each_row_tile(first_row, rows, [&](int row, auto tile_rows) FD_ALWAYS {
+    const Input* next_inputs = chunk.inputs + (row + tile_rows) * kChunkInputs;
     for (int column = 0; column < kPanelColumns; column += kTileVectors * kLanes) {
       multiply_tile<tile_rows, kTileVectors>(
           chunk.inputs + row * kChunkInputs, kChunkInputs, chunk.steps, sums + row * kPanelColumns + column,
           kPanelColumns, chunk.first_step > 0, [&](int64_t step, Words* weights) FD_ALWAYS {
             prefetch_far(wanted);
-            prefetch_far(wanted + 64);
+            if (kWholePanel) {
+              prefetch_far(wanted + 64);
+            } else {
+              prefetch_far(next_inputs), next_inputs += ceil_div(2 * kTileRows * kTileVectors, kPanelVectors);
+            }
             wanted += pace;
             FD_UNROLL for (int v = 0; v < kTileVectors; ++v) {
               weights[v] = load<Words>(unpacked + step * kStepWeights + 2 * (column + v * kLanes));
@@ -92,13 +95,20 @@ inline void multiply_packed(const StagedInputs& inputs, const PackedMatrix& matr
   for (int step = 0; step < matrix.steps; step += kChunkSteps) {
     const Chunk chunk{matrix.panel(panel) + int64_t(step) * kStepBytes, inputs.at(0, 2 * step), step,
                       std::min(kChunkSteps, matrix.steps - step)};
+    const auto keep_with = [&](auto rows) FD_ALWAYS {
+      patch = unpack_and_multiply<rows, true>(chunk, header, patch, unpacked, sums);
+      multiply_unpacked(chunk, unpacked, rows, inputs.rows, sums);
+    };
     if (inputs.rows <= kUnpackingRows) {
       with_constant<kUnpackingRows>(inputs.rows, [&](auto rows) FD_ALWAYS {
         patch = unpack_and_multiply<rows, false>(chunk, header, patch, unpacked, sums);
       });
+    } else if constexpr (kWholePanel) {
+      keep_with(std::integral_constant<int, 4>());
+    } else if ((inputs.rows - 2) % kTileRows < 2) {  // so that the other rows fill their tiles
+      keep_with(std::integral_constant<int, 3>());
     } else {
-      patch = unpack_and_multiply<kKeepingRows, true>(chunk, header, patch, unpacked, sums);
-      multiply_unpacked(chunk, unpacked, kKeepingRows, inputs.rows, sums);
+      keep_with(std::integral_constant<int, 1>());
     }
   }
 }

@@ -22,7 +22,8 @@ class Matrix {
 
   // Once for each row before it is multiplied, after which it serves this matrix alone.
   void prepare_row(const StagedInputs& inputs, int row) const {
-    if (is_quantized()) quantize_row(inputs, row, weight_.inputs, weight_.bits);
+    if (weight_.bits == 8) quantize_row<8>(inputs, row, weight_.inputs);
+    if (weight_.bits == 4) quantize_row<4>(inputs, row, weight_.inputs);
   }
 
   void prepare(const StagedInputs& inputs) const {

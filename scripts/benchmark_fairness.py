@@ -6,7 +6,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmark import Json, Server
+from benchmark_client import Json, Server
 
 HEAD_START_SECONDS = 0.5
 

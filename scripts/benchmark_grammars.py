@@ -12,7 +12,7 @@ from itertools import count, pairwise
 from threading import Event
 from urllib.error import HTTPError
 
-from benchmark import Json, Server
+from benchmark_client import Json, Server
 
 PATH = "/v1/completions"
 

@@ -1,7 +1,8 @@
 import subprocess
 import sys
 
-from scripts.benchmark import ROWS, Stream, decode_rate
+from benchmark_client import Stream, decode_rate
+from benchmark_workloads import ROWS
 from tests.support.server import ROOT
 
 
@@ -14,6 +15,7 @@ def test_every_row_runs_against_a_server(server, tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_bytes(b'\xef\xbb\xbf{"question": "What is 2 + 2?"}\r\n\r\n{"prompt": "Name a colour."}\r\n')
     sizes = ["--repeats=1", "--tokens=40", "--streams=2", "--prefill-words=40", "--context-words=40"]
+    sizes += ["--turns=1", "--choices=2"]
     command = [
         sys.executable,
         ROOT / "scripts/benchmark.py",

@@ -231,6 +231,8 @@ struct Attend : PagedAttention {
   // A hint: how many rows at the start have few neighbours in their sequence, as when decoding.
   int lone_rows = integer("lone_rows", 0, 1, causal ? rows.count : 0);
   Table<float> context = table<float>("context", rows.count, heads* head_dim);
+  // For a guess: a target may leave out tokens that are further back than this, but for the first few.
+  int window = exhausted() ? kLargestSize : integer("window", 1);
 };
 
 // hidden = (add ? hidden : 0) + input x projection
@@ -324,6 +326,8 @@ struct Logits : Arguments {
   Table<const float> norm = table<const float>("norm", 1, hidden.width);
   float epsilon = real("epsilon");
   Table<float> logits = table<float>("logits", picks.count, head.outputs);
+  // For a guess: a target may score the likeliest tokens again, with this better copy of the head.
+  Weight better_head = exhausted() ? Weight{} : weight("better_head", head.outputs, head.inputs);
 };
 
 // Puts each pick's own token into its slot's history, where a later pick of the slot finds it.

@@ -12,12 +12,12 @@ from fastdeploy_lite.step import StepPlan
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
 # The lengths of match that are looked for, each with a first idea of how often it goes on.
-MATCHES = ((8, 0.85), (4, 0.6), (2, 0.3))
+MATCHES = ((8, 0.8), (4, 0.6), (2, 0.4), (1, 0.25))
 INDEXED_PROMPT_TOKENS = 8192
 RIVALS = 4
 # By how far the draft's token led the race, in steps of this many nats.
 LEAD_STEP = 0.25
-LEAD_PRIORS = (0.5, 0.65, 0.75, 0.82, 0.88, 0.9, 0.92, 0.94, 0.97)
+LEAD_PRIORS = (0.6, 0.8, 0.9, 0.95, 0.97, 0.98, 0.99)
 
 
 class Guess(NamedTuple):
@@ -98,24 +98,35 @@ class DraftModel:
     def is_loaded(self) -> bool:
         return self._runner.weights.draft is not None
 
-    def guesses(self, chunks: list[Chunk]) -> list[Guess]:
-        """One pass. Each chunk has the rows that the copy has not seen."""
+    def guesses(self, chunks: list[Chunk], ahead: list[int]) -> list[list[Guess]]:
+        """One pass. Each chunk has the rows that the copy has not seen, and ends in `ahead` cheap guesses.
+
+        The copy's guesses start in the place of those, and go on for as long as it agrees with them.
+        """
         spans = [chunk.span(self._guides.mask_of(chunk.sequence.request.id)) for chunk in chunks]
-        guesses, plan = [], StepPlan(spans, has_drafts=any(chunk.sequence.drafts for chunk in chunks))
-        for chunk, (token, scores) in zip(chunks, self._runner.draft(plan, RIVALS), strict=True):
-            rank = min(int(_lead(chunk.sequence, token, scores) / LEAD_STEP), len(LEAD_PRIORS) - 1)
-            guesses.append(Guess(token, ("model", rank), LEAD_PRIORS[rank]))
-        return guesses
+        plan = StepPlan(spans, has_drafts=any(chunk.sequence.drafts for chunk in chunks))
+        runs: list[list[Guess]] = []
+        for chunk, count, samples in zip(chunks, ahead, self._runner.draft(plan, RIVALS), strict=True):
+            runs.append([])
+            first = chunk.end - count
+            cheap = [*chunk.sequence.drafted_from(first), None]
+            for position, (token, scores) in enumerate(samples[-1 - count :], first):
+                lead = _lead(chunk.sequence, position, token, scores)
+                rank = min(int(lead / LEAD_STEP), len(LEAD_PRIORS) - 1)
+                runs[-1].append(Guess(token, ("model", rank), LEAD_PRIORS[rank]))
+                if token != cheap[position - first]:
+                    break
+        return runs
 
 
-def _lead(sequence: Sequence, token: int, scores: Scores) -> float:
+def _lead(sequence: Sequence, position: int, token: int, scores: Scores) -> float:
     """How much the real model's logits must differ from the copy's for a likely rival to win instead."""
     request = sequence.request
     logprobs = dict(zip(scores.top_ids, scores.top_logprobs, strict=True))
     logprobs.pop(token, None)
     results = [scores.logprob, *logprobs.values()]
     if temperature := request.sampling.temperature:
-        position = len(sequence.tokens) + len(sequence.drafts) - len(request.prompt)
-        times = waiting_times([token, *logprobs], request.sampling.seed, request.choice, position)
+        generated = position - len(request.prompt)
+        times = waiting_times([token, *logprobs], request.sampling.seed, request.choice, generated)
         results = [result - temperature * math.log(time) for result, time in zip(results, times, strict=True)]
     return max(results[0] - max(results[1:], default=results[0]), 0)

@@ -2,12 +2,14 @@
 
 A draft token counts only if it equals the real model's sample, so none of this can change a reply. A token
 that is right with chance p is worth p of the time that a token now takes, and is drafted if that pays for its
-row in the real pass and for any pass of the draft model.
+row in the real pass and for any pass of the draft model. The draft model in its turn checks the free guesses,
+in rows that cost it little, and each that it agrees with saves a pass.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from fastdeploy_lite.model_executor.guided_decoding.guides import Guides
 from fastdeploy_lite.request import TokenOutput
@@ -16,13 +18,15 @@ from fastdeploy_lite.spec_decode.estimates import Curve, HitRates, Ledger, PassC
 from fastdeploy_lite.spec_decode.sources import DraftModel, FixedText, ForcedText, Guess, Repeats, Source
 from fastdeploy_lite.worker.model_runner import ModelRunner
 
-ANY_MODEL_GUESS = Guess(0, "model", 0.8)
+ANY_MODEL_GUESS = Guess(0, "model", 0.9)
 # A free guess is preferred to a pass of the draft model if it is nearly as good.
 NEARLY = 0.9
 # The share of the running token rate that each step replaces.
 SMOOTHING = 1 / 16
 # Prices are raised by this much, for the Python that is not timed, and because noise makes some look low.
 CAUTION = 1.1
+# A row costs at least this share of a pass, whatever the timings say.
+LEAST_ROW_SHARE = 0.03
 # A graph's first run allocates, and its second is captured.
 GPU_WARM_UP = 2
 # For this long after a draft was wanted, no step starts before it is scheduled.
@@ -37,7 +41,12 @@ class _Draft:
     seen: int  # the positions that the draft model has keys and values for
     chance: float = 1  # that all its tokens are right
     choice: Guess | None = None  # for the next position
+    modelled: list[Guess] = field(default_factory=list)  # the draft model's, from the next position on
     guesses: list[list[Guess]] = field(default_factory=list)  # for each position, whether taken or not
+
+    @property
+    def end(self) -> int:
+        return len(self.sequence.tokens) + len(self.sequence.drafts)
 
 
 class Speculator:
@@ -121,16 +130,18 @@ class Speculator:
     ) -> list[_Draft]:
         """Gives each draft at most one more token, and returns those that took it."""
         for draft in active:
-            guesses = [guess for source in self._sources if (guess := source.guess(draft.sequence))]
-            draft.guesses.append(guesses)
-            draft.choice = max(guesses, key=self._chance) if guesses else None
+            draft.guesses.append(self._free_guesses(draft.sequence))
+            draft.choice = max(draft.guesses[-1], key=self._chance, default=None)
         if not any(draft.choice or self._model.is_loaded for draft in active):
             return []
         seconds, run_worth = self._cheapest_run(active, rows, costs)
         row_price = seconds / len(active) * rate
-        if self._model.is_loaded:
-            self._ask_model(active, row_price, rate / run_worth)
+        if self._model.is_loaded and lend:
+            self._ask_model(active, row_price, rate / run_worth, lend)
         return [draft for draft in active if self._take(draft, row_price, lend)]
+
+    def _free_guesses(self, sequence: Sequence) -> list[Guess]:
+        return [guess for source in self._sources if (guess := source.guess(sequence))]
 
     def _cheapest_run(self, active: list[_Draft], rows: int, costs: Curve) -> tuple[float, float]:
         """A dear row may be followed by free ones, so a round is priced as the start of a run of them.
@@ -155,35 +166,52 @@ class Speculator:
             runs.append(((growth + later * asking) / worth, worth))
         return min(runs)
 
-    def _ask_model(self, active: list[_Draft], row_price: float, rate: float) -> None:
+    def _ask_model(self, active: list[_Draft], row_price: float, rate: float, lend: Lend) -> None:
         usual = self._chance(ANY_MODEL_GUESS)
-        asking, chunks, gain = [], [], 0.0
-        for draft in active:
-            sequence, free = draft.sequence, self._chance(draft.choice)
-            if free < NEARLY * usual and draft.chance * usual > row_price and self._may_grow(sequence):
-                asking.append(draft)
-                chunks.append(Chunk(sequence, draft.seen, len(sequence.tokens) + len(sequence.drafts), False))
-                gain += draft.chance * usual - row_price
-        rows = sum(chunk.end - chunk.start for chunk in chunks)
-        if gain <= self._draft_costs.known(self._step).seconds(rows) * rate:
+        asking = [
+            draft
+            for draft in active
+            if not draft.modelled
+            and self._chance(draft.choice) < NEARLY * usual
+            and draft.chance * usual > row_price
+            and self._may_grow(draft.sequence)
+        ]
+        costs = self._draft_costs.known(self._step)
+        rows = sum(draft.end - draft.seen for draft in asking)
+        if sum(draft.chance * usual - row_price for draft in asking) <= costs.seconds(rows) * rate:
             return
-        started = time.perf_counter()
-        for draft, chunk, guess in zip(asking, chunks, self._model.guesses(chunks), strict=True):
-            if draft.choice and draft.choice.token == guess.token:
-                guess = guess._replace(kind=(guess.kind, "seconded"), prior=(1 + guess.prior) / 2)
-            draft.seen, draft.choice = chunk.end, guess
-            draft.guesses[-1] += guess, ANY_MODEL_GUESS._replace(token=guess.token)
+        started, share, ahead = time.perf_counter(), costs.seconds(rows) / len(asking), []
+        for draft in asking:
+            ahead.append(self._look_ahead(draft.sequence, rows, costs, usual * share, lend))
+            rows += ahead[-1]
+        chunks = [Chunk(draft.sequence, draft.seen, draft.end, False) for draft in asking]
+        for draft, count, guesses in zip(asking, ahead, self._model.guesses(chunks, ahead), strict=True):
+            del draft.sequence.drafts[len(draft.sequence.drafts) - count :]
+            draft.seen, draft.modelled = draft.end + len(guesses) - 1, guesses
         self._draft_costs.record(rows, time.perf_counter() - started, self._step)
+
+    def _look_ahead(self, sequence: Sequence, rows: int, costs: Curve, worth: float, lend: Lend) -> int:
+        """Adds free guesses for the draft model to check, and counts them. A right one is `worth` seconds."""
+        first = len(sequence.drafts)
+        most = min(self._options.num_speculative_tokens - 1 - first, self._most_rows - rows)
+        for size in range(rows, rows + most):
+            guess = max(self._free_guesses(sequence), key=self._chance, default=None)
+            worth *= self._chance(guess)
+            price = max(costs.seconds(size + 1) - costs.seconds(size), LEAST_ROW_SHARE * costs.seconds(1))
+            if not self._may_follow(sequence, guess) or worth < price or not lend(sequence):
+                break
+            sequence.drafts.append(guess.token)
+        return len(sequence.drafts) - first
 
     def _take(self, draft: _Draft, row_price: float, lend: Lend | None) -> bool:
         sequence, guess = draft.sequence, draft.choice
+        if draft.modelled:
+            free, guess = guess, draft.modelled.pop(0)
+            if free and free.token == guess.token:
+                guess = guess._replace(kind=(guess.kind, "seconded"), prior=(1 + guess.prior) / 2)
+            draft.guesses[-1] += guess, ANY_MODEL_GUESS._replace(token=guess.token)
         draft.chance *= self._chance(guess)
-        if (
-            not guess
-            or draft.chance <= row_price
-            or guess.token in self._ends
-            or not self._may_grow(sequence)
-        ):
+        if not self._may_follow(sequence, guess) or draft.chance <= row_price:
             return False
         guide, self._keen_steps = self._guides.get(sequence.request.id), KEEN_STEPS
         if not (lend and lend(sequence)) or (guide and not guide.try_draft(guess.token)):
@@ -193,6 +221,9 @@ class Speculator:
 
     def _chance(self, guess: Guess | None) -> float:
         return self._hits.chance(guess.kind, guess.prior) if guess else 0
+
+    def _may_follow(self, sequence: Sequence, guess: Guess | None) -> TypeGuard[Guess]:
+        return guess is not None and guess.token not in self._ends and self._may_grow(sequence)
 
     def _may_grow(self, sequence: Sequence) -> bool:
         """The real pass adds a token of its own after the drafts."""

@@ -1,7 +1,7 @@
 """Runs a step's plan through the model. A subclass adds what is particular to its device."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
@@ -106,15 +106,15 @@ class ModelRunner:
         ]
         return StepResult(outputs, self._prompt_scores)
 
-    def draft(self, plan: StepPlan, rivals: int) -> list[tuple[int, Scores]]:
-        """The draft model's sample after each span, and its likeliest tokens. No slot's state moves."""
+    def draft(self, plan: StepPlan, rivals: int) -> list[list[tuple[int, Scores]]]:
+        """The draft model's sample at each span's picks, and its likeliest tokens. No slot's state moves."""
         draft = self.weights.draft
         assert draft
         self._run(draft, plan)
         self._sample(draft)
-        scores = list(filter(None, self._sampler.score(self._logits[draft], [rivals] * len(self._picked))))
-        tokens = self._sampler.tokens(len(self._picked))
-        return [(tokens[end - 1], scores[end - 1]) for end in accumulate(span.picks for span in plan.spans)]
+        scores = filter(None, self._sampler.score(self._logits[draft], [rivals] * len(self._picked)))
+        samples = zip(self._sampler.tokens(len(self._picked)), scores, strict=True)
+        return [list(islice(samples, span.picks)) for span in plan.spans]
 
     def prepare_next(self) -> None:
         """Says that the next step will have these same requests, each one position on, unless one ends."""

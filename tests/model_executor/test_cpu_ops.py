@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fastdeploy_lite.model_executor.ops.interface import make_batch
-from fastdeploy_lite.model_executor.self_check import random_bf16
-from tests.model_executor.test_ops import SHAPES, Attention, ExactOps, run_experts
+from fastdeploy_lite.model_executor.self_check import make_picks, random_bf16
+from tests.model_executor.test_ops import SHAPES, Attention, ExactOps, random_norm, run_experts
 
 
 @pytest.fixture
@@ -25,6 +25,50 @@ def test_attention_is_bit_exact_however_it_is_chunked_and_threaded(ops, shape):
     chunked, cuts = Attention(ops, shape), [0, 1, 2, 17, 250, 255, 258, 259, 511, 512, 513, 593, 600]
     pieces = [chunked.step((0, cuts[i], cuts[i + 1]), (1, i, i + 1))[1][:-1] for i in range(len(cuts) - 1)]
     assert np.array_equal(np.concatenate(pieces), whole)
+
+
+def test_choices_of_one_prompt_attend_exactly_as_each_does_alone(ops):
+    attention = Attention(ops, SHAPES[1])
+    attention.step((0, 0, 600))
+    attention.blocks[1, :20] = attention.blocks[0, :20]
+    attention.step((1, 320, 600))
+    spans = [(index % 2, end - 1, end) for index, end in enumerate([600, 590, 514, 512, 400, 330] * 2)]
+    spans += [(0, 99, 100), (0, 519, 520)]
+    alone = [attention.step(span)[1] for span in spans]
+    assert np.array_equal(attention.step(*spans, lone_rows=len(spans))[1], np.concatenate(alone))
+
+
+def test_a_window_leaves_out_only_whole_spans_after_the_first(ops):
+    shape, rng = SHAPES[1], np.random.default_rng(0)
+    blocks = 1100 // shape.block_size + 1
+    cache, span = ops.cache(shape, blocks), 256 // shape.block_size
+    ops.device.kernels.upload(random_bf16(rng, blocks, shape.block_bytes // 2), cache, 0)
+    qkv = ops.activation(rng.standard_normal((1, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)))
+
+    def context(skipped, window):
+        kept = [*range(span), *range((1 + skipped) * span, blocks)]
+        batch = make_batch(ops.device, ([0], 1099 - 256 * skipped, kept))
+        return ops.read(ops.attend(batch, shape, cache, qkv, window=window), 1)
+
+    for window, skipped in [(1100, 0), (588, 0), (587, 1), (300, 2)]:
+        assert np.array_equal(context(0, window), context(skipped, 0))
+
+
+def test_a_better_head_scores_the_likeliest_tokens_again(ops, cpu_device):
+    rng, rough_ops = np.random.default_rng(0), ExactOps(cpu_device, 4)
+    head, hidden = random_bf16(rng, 3000, 100, scale=0.1), ops.activation(rng.standard_normal((5, 100)))
+    given = make_picks(ops.device, [(4, 0, 0), (1, 0, 0)]), hidden, random_norm(ops, 100)
+    exact, rough, mended = (
+        ops.read(ops.logits(*given, *heads), 2)
+        for heads in (
+            [ops.weight(head)],
+            [rough_ops.weight(head)],
+            [rough_ops.weight(head), ops.weight(head)],
+        )
+    )
+    likeliest = [[0], [1]], np.argsort(-exact)[:, :4]
+    assert np.array_equal(mended[likeliest], exact[likeliest]) and (rough != exact)[likeliest].all()
+    assert ((mended == exact) | (mended == rough)).all() and (mended == rough).mean() > 0.5
 
 
 def test_experts_are_bit_exact_whatever_the_other_rows_choose(ops):

@@ -19,19 +19,32 @@ from fastdeploy_lite.request import (
 )
 from fastdeploy_lite.sequence import Chunk, Sequence
 from fastdeploy_lite.spec_decode import speculator
+from fastdeploy_lite.spec_decode.sources import Guess
 
 STEPS = 1500
 
 
-def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds):
+def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, free_hits=0):
     """A pass takes the `seconds` of its rows. Token n + 1 follows token n."""
     rng, clock = random.Random(0), SimpleNamespace(now=0)
     monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    if free_hits:
+        luck = [rng.random() < free_hits for _ in range(8 * STEPS + 16)]
+
+        def repeat(_, sequence):
+            position = len(sequence.tokens) + len(sequence.drafts)
+            return Guess(position if luck[position] else -1, "free", 0.3)
+
+        monkeypatch.setattr(speculator.Repeats, "guess", repeat)
+
+    def sample(position):
+        token = position if rng.random() < acceptance else -rng.randrange(2, 10**9)
+        return token, Scores(0, [token, -1], [0, -1])
 
     def draft(plan, _):
-        clock.now += draft_seconds * seconds(len(plan.spans)) * rng.uniform(0.95, 1.05)
-        tokens = [span.end if rng.random() < acceptance else -rng.randrange(1, 10**9) for span in plan.spans]
-        return [(token, Scores(0, [token, -1], [0, -1])) for token in tokens]
+        rows = sum(len(span.tokens) for span in plan.spans)
+        clock.now += draft_seconds * seconds(rows) * rng.uniform(0.95, 1.05)
+        return [[sample(span.end - back) for back in reversed(range(span.picks))] for span in plan.spans]
 
     runner = SimpleNamespace(
         config=Config(max_num_batched_tokens=256),
@@ -91,6 +104,13 @@ def test_a_dear_second_row_does_not_hide_the_free_ones_after_it(
     monkeypatch, acceptance, several, draft_seconds
 ):
     check(monkeypatch, 1, acceptance, lambda rows: 1 if rows == 1 else several, draft_seconds)
+
+
+@pytest.mark.parametrize(("free_rows", "least_gain"), [(8, 1.15), (1, 0.97)])
+def test_the_draft_model_checks_free_guesses_where_its_rows_are_cheap(monkeypatch, free_rows, least_gain):
+    machine = 1, 0.95, lambda rows: max(1, rows / free_rows), 0.4
+    alone = speed_up(monkeypatch, *machine)
+    assert speed_up(monkeypatch, *machine, free_hits=0.4) > least_gain * alone
 
 
 def check(monkeypatch, streams, acceptance, seconds, draft_seconds):

@@ -13,6 +13,8 @@ constexpr int kSpanPages = kSpanTokens / kPageTokens;
 constexpr int kQueriesPerTile = 48;
 // With this few rows there may be fewer tiles than threads, so each span becomes an item of its own.
 constexpr int kSplitUpToRows = 8;
+// More rows are split too if they share spans, while their spans' results take a few tens of megabytes.
+constexpr int kMostPartials = 1 << 16;
 
 // Softmax-weighted values of some spans, as [query][values, peak, total], not yet divided by the total.
 struct Partials {
@@ -29,10 +31,23 @@ struct Partials {
 class QueryTile {
  public:
   QueryTile(const Attend& op, int first_row, int rows, int kv_head)
-      : op_(op), first_row_(first_row), rows_(rows), kv_head_(kv_head), group_(op.heads / op.kv_heads) {}
+      : op_(op),
+        first_row_(first_row),
+        rows_(rows),
+        kv_head_(kv_head),
+        group_(op.heads / op.kv_heads),
+        skipped_spans_(std::max((op.rows[first_row].position - op.window) / kSpanTokens - 1, 0)) {}
 
   int queries() const { return rows_ * group_; }
-  int spans() const { return ceil_div(length(), kSpanTokens); }
+  int spans() const { return ceil_div(length(), kSpanTokens) - skipped_spans_; }
+
+  // Equal for tiles that have at least their first span in common.
+  const Bf16* ancestor() const { return page_at(kSpanTokens - 1); }
+
+  // The last page stands in past the end.
+  void list_pages(int span, const Bf16** pages) const {
+    for (int i = 0; i < kSpanPages; ++i) pages[i] = page_at(start_of(span) + i * kPageTokens);
+  }
 
   const Input* stage_queries() const {
     thread_local Scratch<Input> scratch;
@@ -45,18 +60,15 @@ class QueryTile {
     return staged;
   }
 
-  void reduce_span(const Input* staged, int span, Partials out) const {
+  // Meanwhile, it fetches the keys of the span that this thread is likely to take next.
+  void reduce_span(const Input* staged, int span, Partials out, const QueryTile& next, int next_span) const {
     thread_local Scratch<float> score_scratch;
     thread_local Scratch<Input> weight_scratch;
     float* scores = score_scratch.get(queries() * kSpanTokens);
     Input* weights = weight_scratch.get(queries() * kSpanTokens);
-    const int start = span * kSpanTokens, tokens = std::min(kSpanTokens, length() - start);
-    const Bf16*
-        pages[2 * kSpanPages];  // this span's and the next one's; the last page stands in past the end
-    for (int i = 0; i < 2 * kSpanPages; ++i) {
-      const int position = start + i * kPageTokens;
-      pages[i] = position < length() ? page_of(op_, op_.rows[first_row_], kv_head_, position) : pages[i - 1];
-    }
+    const int tokens = std::min(kSpanTokens, length() - start_of(span));
+    const Bf16* pages[2 * kSpanPages];
+    list_pages(span, pages), next.list_pages(next_span, pages + kSpanPages);
     score_keys(staged, pages, tokens, scores);
     for (int query = 0; query < queries(); ++query) {
       soften(scores + query * kSpanTokens, visible(query, span), tokens, weights + query * kSpanTokens,
@@ -96,11 +108,17 @@ class QueryTile {
   }
 
  private:
+  int start_of(int span) const { return span ? (span + skipped_spans_) * kSpanTokens : 0; }
+
+  const Bf16* page_at(int position) const {
+    return page_of(op_, op_.rows[first_row_], kv_head_, std::min(position, length() - 1));
+  }
+
   int length() const { return op_.causal ? op_.rows[first_row_].position + rows_ : op_.rows.count; }
 
   int visible(int query, int span) const {
     const int seen = op_.causal ? op_.rows[first_row_].position + query / group_ + 1 : length();
-    return std::clamp(seen - span * kSpanTokens, 0, kSpanTokens);
+    return std::clamp(seen - start_of(span), 0, kSpanTokens);
   }
 
   // Reading keys requests the values beside them.
@@ -165,7 +183,7 @@ class QueryTile {
   }
 
   const Attend& op_;
-  int first_row_, rows_, kv_head_, group_;
+  int first_row_, rows_, kv_head_, group_, skipped_spans_;
 };
 
 inline std::vector<QueryTile> query_tiles(const Attend& op) {
@@ -180,19 +198,20 @@ inline std::vector<QueryTile> query_tiles(const Attend& op) {
   return tiles;
 }
 
-inline void attend_tile(const QueryTile& tile, int head_dim) {
+inline void attend_tile(const QueryTile& tile, const QueryTile& next_tile, int head_dim) {
   thread_local Scratch<float> scratch;
   const Partials merged{scratch.get(2 * tile.queries() * (head_dim + kLanes)), head_dim};
   const Partials next = merged.from(tile.queries());
   const Input* staged = tile.stage_queries();
-  tile.reduce_span(staged, 0, merged);
-  for (int span = 1; span < tile.spans(); ++span) {
-    tile.reduce_span(staged, span, next);
-    tile.merge_span(merged, next, span);
+  for (int span = 0; span < tile.spans(); ++span) {
+    const bool last = span + 1 == tile.spans();
+    tile.reduce_span(staged, span, span ? next : merged, last ? next_tile : tile, last ? 0 : span + 1);
+    if (span) tile.merge_span(merged, next, span);
   }
   tile.write_context(merged);
 }
 
+// Sequences with a common start take each span in turn, so that only the first reads it from memory.
 inline void attend_span_by_span(const std::vector<QueryTile>& tiles, int head_dim) {
   struct Item {
     const QueryTile* tile;
@@ -204,15 +223,26 @@ inline void attend_span_by_span(const std::vector<QueryTile>& tiles, int head_di
   int queries = 0;
   for (const QueryTile& tile : tiles) {
     first_queries.push_back(queries);
-    for (int span = 0; span < tile.spans(); ++span, queries += tile.queries()) {
-      items.push_back({&tile, span, queries});
+    queries += tile.spans() * tile.queries();
+  }
+  for (size_t first = 0, end; first < tiles.size(); first = end) {
+    int spans = 0;
+    for (end = first; end < tiles.size() && tiles[end].ancestor() == tiles[first].ancestor(); ++end) {
+      spans = std::max(spans, tiles[end].spans());
+    }
+    for (int span = 0; span < spans; ++span) {
+      for (size_t i = first; i < end; ++i) {
+        if (span < tiles[i].spans())
+          items.push_back({&tiles[i], span, first_queries[i] + span * tiles[i].queries()});
+      }
     }
   }
   static Scratch<float> scratch;
   const Partials partials{scratch.get(size_t(queries) * (head_dim + kLanes)), head_dim};
-  parallel_for(items.size(), [&](int index) {
-    const Item& item = items[index];
-    item.tile->reduce_span(item.tile->stage_queries(), item.span, partials.from(item.first_query));
+  parallel_for(items.size(), [&](size_t index) {
+    const Item &item = items[index], &next = items[std::min(index + 1, items.size() - 1)];
+    item.tile->reduce_span(item.tile->stage_queries(), item.span, partials.from(item.first_query), *next.tile,
+                           next.span);
   });
   parallel_for(tiles.size(), [&](int index) {
     const QueryTile& tile = tiles[index];
@@ -225,8 +255,18 @@ inline void attend_span_by_span(const std::vector<QueryTile>& tiles, int head_di
 
 inline void run(const Attend& op) {
   const std::vector<QueryTile> tiles = query_tiles(op);
-  const bool long_context =
-      std::any_of(tiles.begin(), tiles.end(), [](const QueryTile& tile) { return tile.spans() > 1; });
-  if (op.rows.count <= kSplitUpToRows && long_context) return attend_span_by_span(tiles, op.head_dim);
-  parallel_for(tiles.size(), [&](int index) { attend_tile(tiles[index], op.head_dim); });
+  bool is_long = false, shares = false;
+  int64_t partials = 0;
+  for (size_t i = 0; i < tiles.size(); ++i) {
+    is_long |= tiles[i].spans() > 1;
+    shares |= i && tiles[i].spans() > 1 && tiles[i].ancestor() == tiles[i - 1].ancestor();
+    partials += tiles[i].spans() * tiles[i].queries();
+  }
+  const bool decodes = op.lone_rows == op.rows.count && partials <= kMostPartials;
+  if (op.rows.count <= kSplitUpToRows ? is_long : shares && decodes) {
+    return attend_span_by_span(tiles, op.head_dim);
+  }
+  parallel_for(tiles.size(), [&](size_t index) {
+    attend_tile(tiles[index], tiles[std::min(index + 1, tiles.size() - 1)], op.head_dim);
+  });
 }

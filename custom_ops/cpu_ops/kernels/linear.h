@@ -31,8 +31,36 @@ inline void run(const AddGatedMlp& op) {
   multiply(gated, op.down, op.hidden, Write::kAdd);
 }
 
+// Replaces the logits of the panels that hold a pick's likeliest tokens.
+inline void score_again(const Logits& op, const Matrix& head, int pick) {
+  constexpr int kMostPanels = 12;
+  constexpr float kHopeless = 8;  // below the highest logit
+  float* logits = op.logits.row(pick);
+  std::vector<std::pair<float, int>> peaks(head.outputs / kPanelColumns);
+  for (size_t panel = 0; panel < peaks.size(); ++panel) {
+    Floats peak = splat(-kInfinity);
+    for (int i = 0; i < kPanelColumns; i += kLanes)
+      peak = larger(peak, load_floats(logits + panel * kPanelColumns + i));
+    peaks[panel] = {max_of(peak), panel};
+  }
+  const auto end = peaks.begin() + std::min<size_t>(kMostPanels, peaks.size());
+  std::partial_sort(peaks.begin(), end, peaks.end(), std::greater());
+
+  thread_local Scratch<Input> scratch;
+  const StagedInputs inputs{1, scratch.get(StagedInputs::size(1, op.hidden.width))};
+  stage_row(inputs, 0, op.hidden.row(op.picks[pick].row), op.hidden.width, op.norm.data, op.epsilon);
+  head.prepare_row(inputs, 0);
+  for (auto peak = peaks.begin(); peak != end && peak->first > peaks[0].first - kHopeless; ++peak) {
+    std::copy_n(head.multiply_panel(inputs, peak->second), kPanelColumns,
+                logits + peak->second * kPanelColumns);
+  }
+}
+
 inline void run(const Logits& op) {
   const auto picked = [&](int pick) { return op.hidden.row(op.picks[pick].row); };
   multiply(stage(op.picks.count, op.hidden.width, picked, op.norm.data, op.epsilon), op.head, op.logits,
            Write::kReplace);
+  if (!op.better_head.bits) return;
+  const Matrix better(op.better_head);
+  parallel_for(op.picks.count, [&](int pick) { score_again(op, better, pick); });
 }

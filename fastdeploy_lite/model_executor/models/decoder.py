@@ -27,6 +27,7 @@ from fastdeploy_lite.model_executor.ops.interface import (
 
 # No later layer averages out an error in the embedding's or the head's weights.
 VOCABULARY_BITS = 8
+DRAFT_WINDOW = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class Decoder:
         block_size: int,
         drafts_for: "Decoder | None" = None,
     ) -> None:
-        """A draft model borrows the embedding of the model that it `drafts_for`."""
+        """A draft model borrows the embedding and the head of the model that it `drafts_for`."""
         self._ops = ops
         self._config = config
         self._weights = weights = Weights(config, checkpoint)
@@ -61,6 +62,9 @@ class Decoder:
             block_size=block_size,
         )
         self._embedding: Weight
+        self._head: Weight
+        self._better_head = drafts_for._head if drafts_for else None
+        self._window = DRAFT_WINDOW if drafts_for else 0
         if drafts_for:
             self._embedding = drafts_for._embedding
             self._head = ops.weight(weights.embedding() if config.tie_word_embeddings else weights.head())
@@ -88,7 +92,8 @@ class Decoder:
         rotation = ops.rotation(batch, shape, self._frequencies, self._config.rope.magnitude, self._axes)
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = ops.project_qkv(batch, shape, cache, hidden, layer.attention_norm, layer.qkv, rotation)
-            hidden = ops.add_projection(batch, hidden, ops.attend(batch, shape, cache, qkv), layer.output)
+            context = ops.attend(batch, shape, cache, qkv, window=self._window)
+            hidden = ops.add_projection(batch, hidden, context, layer.output)
             if layer.router:
                 hidden = ops.add_experts(
                     batch,
@@ -104,7 +109,7 @@ class Decoder:
         return hidden
 
     def logits(self, picks: Records, hidden: Activation) -> Activation:
-        return self._ops.logits(picks, hidden, self._final_norm, self._head)
+        return self._ops.logits(picks, hidden, self._final_norm, self._head, self._better_head)
 
     def _load_norm(self, name: str) -> Norm:
         scale = self._weights.vector(f"{name}.weight", self._config.hidden_size)

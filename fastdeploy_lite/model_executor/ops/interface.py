@@ -148,8 +148,16 @@ class Ops(Protocol):
         """Caches the keys and values, and returns rows that start with the queries."""
 
     def attend(
-        self, batch: Batch, shape: AttentionShape, cache: Cache, qkv: Activation, *, causal: bool = True
-    ) -> Activation: ...
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Cache,
+        qkv: Activation,
+        *,
+        causal: bool = True,
+        window: int = 0,
+    ) -> Activation:
+        """For a guess, tokens that are further back than `window` may be left out."""
 
     def add_projection(
         self, batch: Batch, hidden: Activation, values: Activation, projection: Weight
@@ -178,4 +186,7 @@ class Ops(Protocol):
         vision: VisionExperts | None = None,
     ) -> Activation: ...
 
-    def logits(self, picks: Records, hidden: Activation, norm: Norm, head: Weight) -> Activation: ...
+    def logits(
+        self, picks: Records, hidden: Activation, norm: Norm, head: Weight, better_head: Weight = None
+    ) -> Activation:
+        """For a guess, the likeliest tokens may be scored again with a better copy of the head."""

@@ -115,10 +115,23 @@ class NativeOps:
         return qkv
 
     def attend(
-        self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer, *, causal: bool = True
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Buffer,
+        qkv: Buffer,
+        *,
+        causal: bool = True,
+        window: int = 0,
     ) -> Buffer:
         context = self._output("context", shape.heads * shape.head_dim)
-        self._kernels.attend(*_paged_attention(batch, shape, cache, qkv), causal, batch.lone_rows, context)
+        self._kernels.attend(
+            *_paged_attention(batch, shape, cache, qkv),
+            causal,
+            batch.lone_rows,
+            context,
+            *((window,) if window else ()),
+        )
         return context
 
     def add_projection(
@@ -177,10 +190,24 @@ class NativeOps:
         )
         return hidden
 
-    def logits(self, picks: Records, hidden: Buffer, norm: Norm, head: PackedWeight) -> Buffer:
+    def logits(
+        self,
+        picks: Records,
+        hidden: Buffer,
+        norm: Norm,
+        head: PackedWeight,
+        better_head: PackedWeight | None = None,
+    ) -> Buffer:
         logits = self._output("logits", head.outputs, self._max_picks)
         self._kernels.logits(
-            picks.count, picks.buffer, *_weight(head), hidden, norm.scale, norm.epsilon, logits
+            picks.count,
+            picks.buffer,
+            *_weight(head),
+            hidden,
+            norm.scale,
+            norm.epsilon,
+            logits,
+            *(_weight(better_head) if better_head else ()),
         )
         return logits
 

@@ -128,7 +128,14 @@ class ReferenceOps:
         return qkv.flatten(1)
 
     def attend(
-        self, batch: Batch, shape: AttentionShape, cache: Tensor, qkv: Tensor, *, causal: bool = True
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Tensor,
+        qkv: Tensor,
+        *,
+        causal: bool = True,
+        window: int = 0,
     ) -> Tensor:
         rows = batch.rows.read()
         queries = qkv.reshape([len(rows), -1, shape.head_dim])[:, : shape.heads]
@@ -182,5 +189,7 @@ class ReferenceOps:
             routed = paddle.where(of_image, _mixture(normed, router, vision.gate_up, vision.down)[0], routed)
         return hidden + routed + shared
 
-    def logits(self, picks: Records, hidden: Tensor, norm: Norm, head: Tensor) -> Tensor:
+    def logits(
+        self, picks: Records, hidden: Tensor, norm: Norm, head: Tensor, better_head: Tensor | None = None
+    ) -> Tensor:
         return _normed(hidden.gather(_indices(picks.read()["row"])), norm) @ head.T

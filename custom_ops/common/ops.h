@@ -231,8 +231,6 @@ struct Attend : PagedAttention {
   // A hint: how many rows at the start have few neighbours in their sequence, as when decoding.
   int lone_rows = integer("lone_rows", 0, 1, causal ? rows.count : 0);
   Table<float> context = table<float>("context", rows.count, heads* head_dim);
-  // For a guess: a target may leave out tokens that are further back than this, but for the first few.
-  int window = exhausted() ? kLargestSize : integer("window", 1);
 };
 
 // hidden = (add ? hidden : 0) + input x projection

@@ -29,7 +29,7 @@ constexpr int kIntegerRows = 5;
 FD_INLINE Ints widen_sums(Ints pairs) {
   return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
 }
-// In assembly, or the compiler reorders the additions and runs out of registers.
+// This and the next add in assembly, or the compiler moves sums about and runs out of registers.
 template <int Bits>
 FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
   const __m256i levels = __m256i(weights), quads = __m256i(inputs);
@@ -42,6 +42,18 @@ FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
   return sums;
 }
 
+FD_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+// Its mask stays in memory.
+FD_INLINE Words upper_halves(Words pairs) {
+  constexpr uint32_t k = 0xffff0000u;
+  static constexpr Words kMask{k, k, k, k, k, k, k, k};
+  Words upper;
+  asm("vpand %2, %1, %0" : "=x"(upper) : "x"(pairs), "m"(kMask));
+  return upper;
+}
 #include "kernels/fp32_inputs.h"
 
 #include "kernels/all.h"

@@ -41,6 +41,7 @@ FD_INLINE Floats load_inputs(const Input* from) {
   return Floats(__builtin_convertvector(load<VectorOf<Bf16, 32>::Type>(from), Words) << 16);
 }
 
+template <bool Crowded>
 FD_INLINE Floats multiply_add(Floats sum, Words weights, const Input* pair, int /*pass*/) {
   return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(_mm512_set1_epi32(load<int32_t>(pair))));
 }

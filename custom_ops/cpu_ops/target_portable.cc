@@ -50,6 +50,8 @@ FD_INLINE Ints dot_add(Ints sums, Bytes weights, Bytes inputs) {
          widen_sums(Ints(even(weights) * even(inputs) + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8)));
 }
 
+FD_INLINE Floats add_product(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
+FD_INLINE Words upper_halves(Words pairs) { return pairs & 0xffff0000u; }
 #include "kernels/fp32_inputs.h"
 
 #include "kernels/all.h"

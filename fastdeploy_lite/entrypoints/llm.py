@@ -131,8 +131,9 @@ def _naming_item(index: int, count: int) -> Iterator[None]:
     except ValueError as error:
         if count == 1:
             raise
-        param, code = getattr(error, "param", None), getattr(error, "code", None)
-        raise RequestError(f"The item at index {index}: {error}", param, code=code) from error
+        cause = error if isinstance(error, RequestError) else RequestError("")
+        message = f"The item at index {index}: {error}"
+        raise RequestError(message, cause.param, status=cause.status, code=cause.code) from error
 
 
 def _jobs(job: Callable[[Any, SamplingParams], Job], items: Sequence[Any], params: Params) -> list[Job]:

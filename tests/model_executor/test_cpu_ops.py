@@ -38,22 +38,6 @@ def test_choices_of_one_prompt_attend_exactly_as_each_does_alone(ops):
     assert np.array_equal(attention.step(*spans, lone_rows=len(spans))[1], np.concatenate(alone))
 
 
-def test_a_window_leaves_out_only_whole_spans_after_the_first(ops):
-    shape, rng = SHAPES[1], np.random.default_rng(0)
-    blocks = 1100 // shape.block_size + 1
-    cache, span = ops.cache(shape, blocks), 256 // shape.block_size
-    ops.device.kernels.upload(random_bf16(rng, blocks, shape.block_bytes // 2), cache, 0)
-    qkv = ops.activation(rng.standard_normal((1, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)))
-
-    def context(skipped, window):
-        kept = [*range(span), *range((1 + skipped) * span, blocks)]
-        batch = make_batch(ops.device, ([0], 1099 - 256 * skipped, kept))
-        return ops.read(ops.attend(batch, shape, cache, qkv, window=window), 1)
-
-    for window, skipped in [(1100, 0), (588, 0), (587, 1), (300, 2)]:
-        assert np.array_equal(context(0, window), context(skipped, 0))
-
-
 def test_a_better_head_scores_the_likeliest_tokens_again(ops, cpu_device):
     rng, rough_ops = np.random.default_rng(0), ExactOps(cpu_device, 4)
     head, hidden = random_bf16(rng, 3000, 100, scale=0.1), ops.activation(rng.standard_normal((5, 100)))

@@ -5,11 +5,11 @@
 // in order, so the sums are the same however the prompt was chunked and whichever thread took a span.
 #pragma once
 
-#include "kv_page.h"
-#include "product.h"
+#include "page_run.h"
 
 constexpr int kSpanTokens = 256;
-constexpr int kSpanPages = kSpanTokens / kPageTokens;
+constexpr int kScoreStride = kSpanTokens + 32;  // so that queries do not crowd the same sets of the cache
+constexpr int kRunsAhead = 2;                   // that are being fetched; even the shortest span has as many
 constexpr int kQueriesPerTile = 48;
 // With this few rows there may be fewer tiles than threads, so each span becomes an item of its own.
 constexpr int kSplitUpToRows = 8;
@@ -31,23 +31,13 @@ struct Partials {
 class QueryTile {
  public:
   QueryTile(const Attend& op, int first_row, int rows, int kv_head)
-      : op_(op),
-        first_row_(first_row),
-        rows_(rows),
-        kv_head_(kv_head),
-        group_(op.heads / op.kv_heads),
-        skipped_spans_(std::max((op.rows[first_row].position - op.window) / kSpanTokens - 1, 0)) {}
+      : op_(op), first_row_(first_row), rows_(rows), kv_head_(kv_head), group_(op.heads / op.kv_heads) {}
 
   int queries() const { return rows_ * group_; }
-  int spans() const { return ceil_div(length(), kSpanTokens) - skipped_spans_; }
+  int spans() const { return ceil_div(length(), kSpanTokens); }
 
   // Equal for tiles that have at least their first span in common.
   const Bf16* ancestor() const { return page_at(kSpanTokens - 1); }
-
-  // The last page stands in past the end.
-  void list_pages(int span, const Bf16** pages) const {
-    for (int i = 0; i < kSpanPages; ++i) pages[i] = page_at(start_of(span) + i * kPageTokens);
-  }
 
   const Input* stage_queries() const {
     thread_local Scratch<Input> scratch;
@@ -60,26 +50,29 @@ class QueryTile {
     return staged;
   }
 
-  // Meanwhile, it fetches the keys of the span that this thread is likely to take next.
+  // Meanwhile, it begins to fetch the span that this thread is likely to take next.
   void reduce_span(const Input* staged, int span, Partials out, const QueryTile& next, int next_span) const {
     thread_local Scratch<float> score_scratch;
     thread_local Scratch<Input> weight_scratch;
-    float* scores = score_scratch.get(queries() * kSpanTokens);
-    Input* weights = weight_scratch.get(queries() * kSpanTokens);
-    const int tokens = std::min(kSpanTokens, length() - start_of(span));
-    const Bf16* pages[2 * kSpanPages];
-    list_pages(span, pages), next.list_pages(next_span, pages + kSpanPages);
-    score_keys(staged, pages, tokens, scores);
+    float* scores = score_scratch.get(queries() * kScoreStride);
+    Input* weights = weight_scratch.get(queries() * kScoreStride);
+    PageRun runs[4 * kSpanTokens / kRunTokens];
+    const int count = list_runs(span, runs), tokens = tokens_in(span);
+    next.list_runs(next_span, runs + 2 * count);
+    const PageRun* run = runs;
+    for (int first = 0; first < tokens; first += kRunTokens, ++run) {
+      score_keys(staged, queries(), op_.head_dim, *run, std::min(kRunTokens, tokens - first), scores + first,
+                 kScoreStride, run[kRunsAhead]);
+    }
     for (int query = 0; query < queries(); ++query) {
-      soften(scores + query * kSpanTokens, visible(query, span), tokens, weights + query * kSpanTokens,
+      soften(scores + query * kScoreStride, visible(query, span), tokens, weights + query * kScoreStride,
              out.from(query));
     }
-    int dimension = 0;
-    for (; dimension + kTileVectors * kLanes <= op_.head_dim; dimension += kTileVectors * kLanes) {
-      weigh_values<kTileVectors>(weights, pages, tokens, dimension, out);
+    for (int first = 0; first < tokens; first += kRunTokens, ++run) {
+      weigh_values<kScoreStride>(weights + first, queries(), op_.head_dim, *run,
+                                 std::min(kRunTokens, tokens - first), out.data, out.stride(), first > 0,
+                                 run[kRunsAhead]);
     }
-    for (; dimension < op_.head_dim; dimension += kLanes)
-      weigh_values<1>(weights, pages, tokens, dimension, out);
   }
 
   void merge_span(Partials merged, Partials next, int span) const {
@@ -108,40 +101,29 @@ class QueryTile {
   }
 
  private:
-  int start_of(int span) const { return span ? (span + skipped_spans_) * kSpanTokens : 0; }
-
+  // The last page stands in past the end.
   const Bf16* page_at(int position) const {
     return page_of(op_, op_.rows[first_row_], kv_head_, std::min(position, length() - 1));
   }
+
+  // Lists a span's runs of keys and then of values, and returns how many there are of each.
+  int list_runs(int span, PageRun* runs) const {
+    const int count = ceil_div(tokens_in(span), kRunTokens);
+    for (int page = 0; page < count * kRunPages; ++page) {
+      const Bf16* keys = page_at(span * kSpanTokens + page * kPageTokens);
+      runs[page / kRunPages].pages[page % kRunPages] = keys;
+      runs[count + page / kRunPages].pages[page % kRunPages] = keys + kPageTokens * op_.head_dim;
+    }
+    return count;
+  }
+
+  int tokens_in(int span) const { return std::min(kSpanTokens, length() - span * kSpanTokens); }
 
   int length() const { return op_.causal ? op_.rows[first_row_].position + rows_ : op_.rows.count; }
 
   int visible(int query, int span) const {
     const int seen = op_.causal ? op_.rows[first_row_].position + query / group_ + 1 : length();
-    return std::clamp(seen - start_of(span), 0, kSpanTokens);
-  }
-
-  // Reading keys requests the values beside them.
-  __attribute__((noinline)) void score_keys(const Input* staged, const Bf16* const* pages, int tokens,
-                                            float* scores) const {
-    const int head_dim = op_.head_dim;
-    for (int first = 0; first < tokens; first += kTileVectors * kLanes) {
-      const Bf16* keys[kTileVectors];
-      for (int v = 0, token = first; v < kTileVectors; ++v, token += kLanes) {
-        keys[v] = pages[token / kPageTokens] + token % kPageTokens * 2;
-      }
-      for_each_row_tile(0, queries(), [&](int query, auto rows) FD_ALWAYS {
-        multiply_tile<rows, kTileVectors>(staged + query * head_dim, head_dim, head_dim / 2,
-                                          scores + query * kSpanTokens + first, kSpanTokens, false,
-                                          [&](int64_t step, Words* weights) FD_ALWAYS {
-                                            FD_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                                              const Bf16* at = keys[v] + step * 2 * kPageTokens;
-                                              if (query == 0) prefetch_far(at + kPageTokens * head_dim);
-                                              weights[v] = load<Words>(at);
-                                            }
-                                          });
-      });
-    }
+    return std::clamp(seen - span * kSpanTokens, 0, kSpanTokens);
   }
 
   // Tokens from `seen` to `tokens` lie in this query's future, and get weight 0.
@@ -162,28 +144,8 @@ class QueryTile {
     out.total(0) = sum_of(totals);
   }
 
-  // Reading values requests the next span's keys.
-  template <int Vectors>
-  __attribute__((noinline)) void weigh_values(const Input* weights, const Bf16* const* pages, int tokens,
-                                              int dimension, Partials out) const {
-    constexpr int kPairs = kPageTokens / 2;
-    const int head_dim = op_.head_dim;
-    for_each_row_tile(0, queries(), [&](int query, auto rows) FD_ALWAYS {
-      multiply_tile<rows, Vectors>(
-          weights + query * kSpanTokens, kSpanTokens, ceil_div(tokens, 2), out.values(query) + dimension,
-          out.stride(), false, [&](uint64_t step, Words* values) FD_ALWAYS {
-            const int64_t offset = 2 * (step % kPairs * head_dim + dimension);
-            FD_UNROLL for (int v = 0; v < Vectors; ++v) {
-              if (query == 0) prefetch_far(pages[kSpanPages + step / kPairs] + offset + 2 * v * kLanes);
-              values[v] =
-                  load<Words>(pages[step / kPairs] + kPageTokens * head_dim + offset + 2 * v * kLanes);
-            }
-          });
-    });
-  }
-
   const Attend& op_;
-  int first_row_, rows_, kv_head_, group_, skipped_spans_;
+  int first_row_, rows_, kv_head_, group_;
 };
 
 inline std::vector<QueryTile> query_tiles(const Attend& op) {

@@ -7,9 +7,6 @@
 #include "packed_matrix.h"
 #include "staged_inputs.h"
 
-// As many rows as leave registers for unpacking. On a narrow target, only a lone row spans the panel.
-constexpr int kUnpackingRows = kWholePanel ? kTileRows : 4;
-
 struct Chunk {
   const uint8_t* packed;
   const Input* inputs;
@@ -22,6 +19,7 @@ template <int Rows, bool Keep>
 __attribute__((noinline)) const Patch* unpack_and_multiply(const Chunk chunk, const PanelHeader& header,
                                                            const Patch* patches, Bf16* unpacked,
                                                            float* sums) {
+  // On a narrow target, only a lone row spans the panel.
   constexpr int kStreamAhead = 4096, kVectors = Rows == 1 ? kPanelVectors : kTileVectors;
   constexpr int kTiles = kPanelVectors / kVectors;
   const Bytes table = repeated_table(header);
@@ -70,7 +68,7 @@ __attribute__((noinline)) inline void multiply_unpacked(const Chunk chunk, const
   for_each_row_tile(first_row, rows, [&](int row, auto tile_rows) FD_ALWAYS {
     const Input* next_inputs = chunk.inputs + (row + tile_rows) * kChunkInputs;
     for (int column = 0; column < kPanelColumns; column += kTileVectors * kLanes) {
-      multiply_tile<tile_rows, kTileVectors>(
+      multiply_tile<tile_rows, kTileVectors, /*Crowded=*/false>(
           chunk.inputs + row * kChunkInputs, kChunkInputs, chunk.steps, sums + row * kPanelColumns + column,
           kPanelColumns, chunk.first_step > 0, [&](int64_t step, Words* weights) FD_ALWAYS {
             prefetch_far(wanted);
@@ -99,16 +97,16 @@ inline void multiply_packed(const StagedInputs& inputs, const PackedMatrix& matr
       patch = unpack_and_multiply<rows, true>(chunk, header, patch, unpacked, sums);
       multiply_unpacked(chunk, unpacked, rows, inputs.rows, sums);
     };
-    if (inputs.rows <= kUnpackingRows) {
-      with_constant<kUnpackingRows>(inputs.rows, [&](auto rows) FD_ALWAYS {
+    if (inputs.rows <= kTileRows) {
+      with_constant<kTileRows>(inputs.rows, [&](auto rows) FD_ALWAYS {
         patch = unpack_and_multiply<rows, false>(chunk, header, patch, unpacked, sums);
       });
     } else if constexpr (kWholePanel) {
       keep_with(std::integral_constant<int, 4>());
-    } else if ((inputs.rows - 2) % kTileRows < 2) {  // so that the other rows fill their tiles
-      keep_with(std::integral_constant<int, 3>());
     } else {
-      keep_with(std::integral_constant<int, 1>());
+      // So that the other rows fill their tiles. Two rows take as long as three.
+      const int odd_rows = (inputs.rows - 1) % kTileRows + 1;
+      with_constant<kTileRows>(odd_rows == 2 ? 3 : odd_rows, keep_with);
     }
   }
 }

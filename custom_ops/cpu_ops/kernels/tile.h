@@ -8,8 +8,9 @@
 #include "vector_math.h"
 
 // out[row][:] = (resume ? out[row][:] : 0) + inputs[row][:2 * steps] x weights.
-// fetch(step, words) gives the weights of inputs 2 * step and 2 * step + 1.
-template <int Rows, int Vectors, class Fetch>
+// fetch(step, words) gives the weights of inputs 2 * step and 2 * step + 1. Where that is `Crowded`, it
+// leaves no register for a constant.
+template <int Rows, int Vectors, bool Crowded = Rows == kTileRows, class Fetch>
 FD_INLINE void multiply_tile(const Input* inputs, int input_stride, int steps, float* out, int out_stride,
                              bool resume, Fetch fetch) {
   Floats sums[Rows][Vectors];
@@ -24,7 +25,8 @@ FD_INLINE void multiply_tile(const Input* inputs, int input_stride, int steps, f
     FD_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       FD_UNROLL for (int row = 0; row < Rows; ++row) {
         FD_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = multiply_add(sums[row][v], weights[v], inputs + row * input_stride + 2 * step, pass);
+          sums[row][v] =
+              multiply_add<Crowded>(sums[row][v], weights[v], inputs + row * input_stride + 2 * step, pass);
         }
       }
     }

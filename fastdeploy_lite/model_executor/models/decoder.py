@@ -27,7 +27,6 @@ from fastdeploy_lite.model_executor.ops.interface import (
 
 # No later layer averages out an error in the embedding's or the head's weights.
 VOCABULARY_BITS = 8
-DRAFT_WINDOW = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +63,6 @@ class Decoder:
         self._embedding: Weight
         self._head: Weight
         self._better_head = drafts_for._head if drafts_for else None
-        self._window = DRAFT_WINDOW if drafts_for else 0
         if drafts_for:
             self._embedding = drafts_for._embedding
             self._head = ops.weight(weights.embedding() if config.tie_word_embeddings else weights.head())
@@ -92,8 +90,7 @@ class Decoder:
         rotation = ops.rotation(batch, shape, self._frequencies, self._config.rope.magnitude, self._axes)
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = ops.project_qkv(batch, shape, cache, hidden, layer.attention_norm, layer.qkv, rotation)
-            context = ops.attend(batch, shape, cache, qkv, window=self._window)
-            hidden = ops.add_projection(batch, hidden, context, layer.output)
+            hidden = ops.add_projection(batch, hidden, ops.attend(batch, shape, cache, qkv), layer.output)
             if layer.router:
                 hidden = ops.add_experts(
                     batch,

@@ -148,16 +148,8 @@ class Ops(Protocol):
         """Caches the keys and values, and returns rows that start with the queries."""
 
     def attend(
-        self,
-        batch: Batch,
-        shape: AttentionShape,
-        cache: Cache,
-        qkv: Activation,
-        *,
-        causal: bool = True,
-        window: int = 0,
-    ) -> Activation:
-        """For a guess, tokens that are further back than `window` may be left out."""
+        self, batch: Batch, shape: AttentionShape, cache: Cache, qkv: Activation, *, causal: bool = True
+    ) -> Activation: ...
 
     def add_projection(
         self, batch: Batch, hidden: Activation, values: Activation, projection: Weight

@@ -115,23 +115,10 @@ class NativeOps:
         return qkv
 
     def attend(
-        self,
-        batch: Batch,
-        shape: AttentionShape,
-        cache: Buffer,
-        qkv: Buffer,
-        *,
-        causal: bool = True,
-        window: int = 0,
+        self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer, *, causal: bool = True
     ) -> Buffer:
         context = self._output("context", shape.heads * shape.head_dim)
-        self._kernels.attend(
-            *_paged_attention(batch, shape, cache, qkv),
-            causal,
-            batch.lone_rows,
-            context,
-            *((window,) if window else ()),
-        )
+        self._kernels.attend(*_paged_attention(batch, shape, cache, qkv), causal, batch.lone_rows, context)
         return context
 
     def add_projection(

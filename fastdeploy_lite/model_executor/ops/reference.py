@@ -128,14 +128,7 @@ class ReferenceOps:
         return qkv.flatten(1)
 
     def attend(
-        self,
-        batch: Batch,
-        shape: AttentionShape,
-        cache: Tensor,
-        qkv: Tensor,
-        *,
-        causal: bool = True,
-        window: int = 0,
+        self, batch: Batch, shape: AttentionShape, cache: Tensor, qkv: Tensor, *, causal: bool = True
     ) -> Tensor:
         rows = batch.rows.read()
         queries = qkv.reshape([len(rows), -1, shape.head_dim])[:, : shape.heads]

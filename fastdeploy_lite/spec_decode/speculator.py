@@ -23,7 +23,7 @@ ANY_MODEL_GUESS = Guess(0, "model", 0.9)
 NEARLY = 0.9
 # The share of the running token rate that each step replaces.
 SMOOTHING = 1 / 16
-# Prices are raised by this much, for the Python that is not timed, and because noise makes some look low.
+# Drafts must promise this much more than steps without any, since noise makes some prices look low.
 CAUTION = 1.1
 # A row costs at least this share of a pass, whatever the timings say.
 LEAST_ROW_SHARE = 0.03
@@ -64,6 +64,7 @@ class Speculator:
         self._costs, self._draft_costs, self._hits = PassCosts(warm_up), PassCosts(warm_up), HitRates()
         self._ledger = Ledger()
         self._drafts: list[_Draft] = []
+        self._model_yield = 1.0  # the guesses that the draft model has lately given a request in one pass
         self._step = self._batch_size = self._keen_steps = 0
         self._started = self._drafted = self._plain_seconds = self._tokens = self._seconds = 0.0
 
@@ -94,7 +95,7 @@ class Speculator:
         # Every price is reckoned from a step without drafts, so one is timed now and then.
         for _ in range(self._options.num_speculative_tokens if costs.has(rows) else 0):
             plain_rate = len(chunks) / self._plain_seconds
-            rate = CAUTION * max(plain_rate, self._tokens / self._seconds if self._seconds else 0)
+            rate = max(CAUTION * plain_rate, self._tokens / self._seconds if self._seconds else 0)
             active = self._add_tokens(active[: self._most_rows - rows], rows, costs, rate, lend)
             rows += len(active)
             if not (active and costs.covers(rows)):  # larger passes are tried one round at a time
@@ -151,7 +152,7 @@ class Speculator:
         if self._model.is_loaded:
             goes_on, asking = (
                 self._chance(ANY_MODEL_GUESS),
-                self._draft_costs.known(self._step).seconds(len(active)),
+                self._draft_costs.known(self._step).seconds(len(active)) / self._model_yield,
             )
         else:
             goes_on, asking = max(self._chance(draft.choice) for draft in active), 0
@@ -178,7 +179,8 @@ class Speculator:
         ]
         costs = self._draft_costs.known(self._step)
         rows = sum(draft.end - draft.seen for draft in asking)
-        if sum(draft.chance * usual - row_price for draft in asking) <= costs.seconds(rows) * rate:
+        gain = self._model_yield * sum(draft.chance * usual - row_price for draft in asking)
+        if gain <= costs.seconds(rows) * rate:
             return
         started, share, ahead = time.perf_counter(), costs.seconds(rows) / len(asking), []
         for draft in asking:
@@ -188,6 +190,7 @@ class Speculator:
         for draft, count, guesses in zip(asking, ahead, self._model.guesses(chunks, ahead), strict=True):
             del draft.sequence.drafts[len(draft.sequence.drafts) - count :]
             draft.seen, draft.modelled = draft.end + len(guesses) - 1, guesses
+            self._model_yield += (len(guesses) - self._model_yield) * SMOOTHING
         self._draft_costs.record(rows, time.perf_counter() - started, self._step)
 
     def _look_ahead(self, sequence: Sequence, rows: int, costs: Curve, worth: float, lend: Lend) -> int:

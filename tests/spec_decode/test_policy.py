@@ -106,6 +106,11 @@ def test_a_dear_second_row_does_not_hide_the_free_ones_after_it(
     check(monkeypatch, 1, acceptance, lambda rows: 1 if rows == 1 else several, draft_seconds)
 
 
+@pytest.mark.parametrize(("acceptance", "row_seconds"), [(0.95, 0.22), (0.97, 0.3), (0.9, 0.12)])
+def test_it_keeps_a_small_gain_where_no_row_is_free(monkeypatch, acceptance, row_seconds):
+    check(monkeypatch, 1, acceptance, lambda rows: 1 + row_seconds * (rows - 1), 0.42)
+
+
 @pytest.mark.parametrize(("free_rows", "least_gain"), [(8, 1.15), (1, 0.97)])
 def test_the_draft_model_checks_free_guesses_where_its_rows_are_cheap(monkeypatch, free_rows, least_gain):
     machine = 1, 0.95, lambda rows: max(1, rows / free_rows), 0.4

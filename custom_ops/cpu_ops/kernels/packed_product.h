@@ -19,8 +19,9 @@ template <int Rows, bool Keep>
 __attribute__((noinline)) const Patch* unpack_and_multiply(const Chunk chunk, const PanelHeader& header,
                                                            const Patch* patches, Bf16* unpacked,
                                                            float* sums) {
-  // On a narrow target, only a lone row spans the panel.
-  constexpr int kStreamAhead = 4096, kVectors = Rows == 1 ? kPanelVectors : kTileVectors;
+  // On a narrow target, few rows take more columns, so as not to wait on their own additions.
+  constexpr int kVectors = Rows == 1 ? kPanelVectors : Rows == 2 ? 4 : kTileVectors;
+  constexpr int kStreamAhead = 4096;
   constexpr int kTiles = kPanelVectors / kVectors;
   const Bytes table = repeated_table(header);
   const uint8_t* next_chunk = chunk.packed + chunk.steps * kStepBytes;
@@ -36,7 +37,8 @@ __attribute__((noinline)) const Patch* unpack_and_multiply(const Chunk chunk, co
           if (Keep) {
             prefetch_far(next_chunk + (tile * chunk.steps + step) * (64 / kTiles));
           } else if (kTiles > 1) {
-            prefetch_far(next_chunk + (tile * chunk.steps + step) * (kStepBytes / kTiles));
+            FD_UNROLL for (int at = 0; at < kStepBytes / kTiles; at += 64)
+                prefetch_far(next_chunk + (tile * chunk.steps + step) * (kStepBytes / kTiles) + at);
           } else {
             FD_UNROLL for (int at = 0; at < kStepBytes; at += 64) prefetch_near(packed + kStreamAhead + at);
           }

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
@@ -54,8 +55,11 @@ class Server:
         time.sleep(body.pop("wait", 0))
         started = time.perf_counter()
         # Parsed afterwards, because this client shares its cores with the server.
-        with self.open(path, body | options) as response:
-            lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+        try:
+            with self.open(path, body | options) as response:
+                lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+        except HTTPError as error:
+            raise SystemExit(f"{self.name} answered {error.code}: {error.read().decode()}") from None
         events = [(arrived, json.loads(line[6:])) for arrived, line in lines]
         usage = events[-1][1].get("usage")
         wanted = body["max_tokens"] * body.get("n", 1)

@@ -4,7 +4,8 @@
 #   cpu.so       the CPU kernels alone, for SANITIZE=thread
 # With SANITIZE=address or thread, they are built with that sanitizer in a folder of that name.
 BUILT := ../.venv/kernels$(SANITIZE:%=/%)
-ARCHS ?= 80 89 90
+# One of each generation that the toolkit knows. setup.py adds 89 and 100, which take the same source.
+ARCHS ?= 80 90 $(patsubst sm_%,%,$(filter sm_120,$(shell nvcc --list-gpu-code 2>/dev/null)))
 CXXFLAGS := -std=c++17 -O3 -fPIC -Wall -Wextra -Werror -ffp-contract=off -fno-math-errno -fno-strict-aliasing
 # Less optimization compiles sooner, but makes the compiler's guesses about uninitialized values worse.
 SANITIZED := -O1 -g1 -fno-sanitize-recover=all -Wno-maybe-uninitialized

@@ -3,7 +3,7 @@
 # The host needs nvcc, make, and a python3 with torch, transformers, scipy, pytest and hypothesis.
 #
 #   scripts/test_gpu.sh fetch [PYTHON_VERSION]  where there is a network: fills .wheels/, to be copied along
-#   scripts/test_gpu.sh [cuda]                  on the GPU host
+#   scripts/test_gpu.sh [cuda [--no-peer]]      on the GPU host; --no-peer does not time transformers
 #   scripts/test_gpu.sh avx2                    the same harness on CPU kernels and a tiny model
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -49,5 +49,5 @@ if [[ $kernels == cuda ]]; then
   done
 fi
 for job in "${jobs[@]}"; do wait "$job" || status=1; done
-timeout 240 "$python" -m tests.gpu.benchmark "$kernels" || status=1
+timeout 240 "$python" -m tests.gpu.benchmark "$kernels" "${@:2}" || status=1
 exit $status

@@ -32,7 +32,9 @@ SIZES = [
     (7, 33, 1001),
     (8, 40, 2100),
     (8, 300, 4104),
+    (9, 67, 40),
     (37, 130, 577),
+    (65, 66, 70),
 ]
 SHAPES = [
     AttentionShape(*shape)
@@ -168,8 +170,8 @@ def test_add_experts(ops, reference, rng, rows, width, options):
 
 @pytest.mark.parametrize(("rows", "vocabulary", "width"), SIZES)
 def test_logits(ops, reference, rng, rows, vocabulary, width):
-    head, hidden = random_bf16(rng, vocabulary, width), rng.standard_normal((50, width), np.float32)
-    picks = [(row, 0, 0) for row in rng.permutation(50)[:rows]]
+    head, hidden = random_bf16(rng, vocabulary, width), rng.standard_normal((70, width), np.float32)
+    picks = [(row, 0, 0) for row in rng.permutation(70)[:rows]]
 
     def run(ops):
         given = ops.activation(hidden), random_norm(ops, width), ops.weight(head)

@@ -201,7 +201,7 @@ class Speculator:
             guess = max(self._free_guesses(sequence), key=self._chance, default=None)
             worth *= self._chance(guess)
             price = max(costs.seconds(size + 1) - costs.seconds(size), LEAST_ROW_SHARE * costs.seconds(1))
-            if not self._may_follow(sequence, guess) or worth < price or not lend(sequence):
+            if not self._may_follow(guess, sequence) or worth < price or not lend(sequence):
                 break
             sequence.drafts.append(guess.token)
         return len(sequence.drafts) - first
@@ -214,7 +214,7 @@ class Speculator:
                 guess = guess._replace(kind=(guess.kind, "seconded"), prior=(1 + guess.prior) / 2)
             draft.guesses[-1] += guess, ANY_MODEL_GUESS._replace(token=guess.token)
         draft.chance *= self._chance(guess)
-        if not self._may_follow(sequence, guess) or draft.chance <= row_price:
+        if not self._may_follow(guess, sequence) or draft.chance <= row_price:
             return False
         guide, self._keen_steps = self._guides.get(sequence.request.id), KEEN_STEPS
         if not (lend and lend(sequence)) or (guide and not guide.try_draft(guess.token)):
@@ -225,7 +225,7 @@ class Speculator:
     def _chance(self, guess: Guess | None) -> float:
         return self._hits.chance(guess.kind, guess.prior) if guess else 0
 
-    def _may_follow(self, sequence: Sequence, guess: Guess | None) -> TypeGuard[Guess]:
+    def _may_follow(self, guess: Guess | None, sequence: Sequence) -> TypeGuard[Guess]:
         return guess is not None and guess.token not in self._ends and self._may_grow(sequence)
 
     def _may_grow(self, sequence: Sequence) -> bool:

@@ -74,7 +74,7 @@ __attribute__((noinline)) void weigh_values(const Input* weights, int count, int
                                    out + query * out_stride + dimension, out_stride, resume,
                                    [&](int64_t step, Words* pair) FD_ALWAYS {
                                      fetcher.advance(step);
-                                     FD_UNROLL for (int v = 0; v < vectors; ++v) {
+                                     FD_UNROLL for (int v = 0; v < decltype(vectors)::value; ++v) {
                                        pair[v] = load<Words>(pairs[step] + 2 * (dimension + v * kLanes));
                                      }
                                    });

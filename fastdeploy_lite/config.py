@@ -22,7 +22,8 @@ class MediaLimits(msgspec.Struct, frozen=True):
 
 
 class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    method: Literal["auto", "model", "ngram"] | None = "auto"  # ngram: all the sources but the draft model
+    # mtp: the checkpoint's own head. model: its 4-bit copy. ngram: only the sources that are free.
+    method: Literal["auto", "mtp", "model", "ngram"] | None = "auto"
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=31)] = 7
     max_batch_size: Positive = 16
 
@@ -47,6 +48,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     )
     num_gpu_blocks_override: Annotated[
         Positive | None, described("cache blocks, on any device (sized from free memory)")
+    ] = None
+    num_state_snapshots: Annotated[
+        Positive | None, described("saved states of a model with recurrent layers (sized from free memory)")
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,

@@ -21,6 +21,12 @@ constexpr int kGateRun = 32;
 // In a stack of matrices, each starts at a multiple of this many rows.
 constexpr int kStackUnit = 64;
 constexpr int kMaxExperts = 1024;
+// The sides of a recurrent matrix are multiples of the first, up to the second.
+constexpr int kStateColumns = 32;
+constexpr int kMostStateDim = 256;
+// A lone number in a recurrent state takes this many places, so that what follows it is aligned.
+constexpr int kStatePadding = 16;
+constexpr int kNoSnapshot = -1;
 
 enum Joint : int32_t { kJoined, kGated, kStacked };
 enum class Gelu : int32_t { kNone, kTanh, kQuick, kErf };
@@ -30,6 +36,14 @@ struct Row {
   int32_t token;
   int32_t position;
   int32_t first_block;  // where its sequence's blocks start in the step's block list
+};
+
+// A row's part in a recurrent layer. But for `save`, a sequence's first row speaks for all its rows.
+struct StateRow {
+  int32_t state;
+  int32_t settled;  // no position before this one will be computed again
+  int32_t load;     // the snapshot to start from, or kNoSnapshot to go on
+  int32_t save;     // the snapshot that takes the state after this row, or kNoSnapshot
 };
 
 // Where a row is for a model with three-dimensional RoPE, and whether it is part of an image.

@@ -18,6 +18,8 @@ class Sequence:
     slot_filled: bool = False
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     block_hashes: list[bytes] = field(default_factory=list)
+    load: int | None = None  # the snapshot of recurrent state that its first step starts from
+    saves: dict[int, int] = field(default_factory=dict)  # snapshots yet to be named, by their position
     cached_tokens: int | None = None  # prefix hits at the first admission
     drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, for one step
     answer_now: bool = False
@@ -67,4 +69,8 @@ class Chunk(NamedTuple):
     def span(self, mask: Mask = None, scored: tuple[int, int] = (0, 0)) -> Span:
         sequence, start, end, _ = self
         tokens = sequence.drafted_from(start) if sequence.drafts else sequence.tokens[start:end]
-        return Span(sequence.slot, start, tokens, self.picks, sequence.blocks.tobytes(), mask, scored)
+        settled = min(end, len(sequence.tokens)) - 1  # the last token's pick may be put off
+        return Span(
+            *(sequence.slot, start, tokens, self.picks, sequence.blocks.tobytes(), mask, scored),
+            *(settled, sequence.load, sequence.saves.copy() if sequence.saves else None),
+        )

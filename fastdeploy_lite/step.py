@@ -32,6 +32,10 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     blocks: bytes  # its block table, as int32
     mask: Mask = None  # for the first sample of each pick
     scored: tuple[int, int] = (0, 0)  # the range of prompt positions whose next tokens are to be scored
+    # For recurrent layers, whose state is the slot's:
+    settled: int = 0  # no position before this one will be computed again
+    load: int | None = None  # the snapshot to start from
+    saves: dict[int, int] | None = None  # by a number of tokens, the snapshot that takes the state after them
 
     @property
     def end(self) -> int:

@@ -17,6 +17,7 @@ from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.models.layers import CacheSize
 from fastdeploy_lite.model_executor.ops.interface import make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
@@ -31,7 +32,7 @@ def logprobs(folder: Path, bits: int, tokens: list[int]) -> Iterator[NDArray[np.
     device.kernels.use_threads(usable_cores())
     ops, blocks = NativeOps(device, PIECE, PIECE, bits), range(PIECE // BLOCK)
     decoder = Decoder(read_model_config(folder), Checkpoint(folder), ops, BLOCK)
-    caches = decoder.new_caches(len(blocks))
+    caches = decoder.new_caches(CacheSize(len(blocks)))
     picks = make_picks(device, [(row, 0, 0) for row in range(PIECE // 2, PIECE - 1)])
     for end in range(PIECE, len(tokens) + 1, PIECE):
         hidden = decoder.forward(make_batch(device, (tokens[end - PIECE : end], 0, blocks)), caches)

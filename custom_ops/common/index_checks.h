@@ -74,6 +74,22 @@ inline void check_paging(const Table<const Row>& rows, const Table<const int32_t
   }
 }
 
+inline void check_states(const Table<const Row>& rows, const Table<const StateRow>& state_rows, int states,
+                         int snapshots, int pending) {
+  for (int i = 0, first = 0; i < state_rows.count; ++i) {
+    const StateRow& own = state_rows[first];
+    require_index(rows[i].position, kLargestSize, "a position");
+    require_index(own.state, states, "a state");
+    for (int snapshot : {own.load, state_rows[i].save}) {
+      if (snapshot != kNoSnapshot) require_index(snapshot, snapshots, "a snapshot");
+    }
+    if (next_row_follows(rows, i)) continue;
+    require(own.settled >= 0, "settled", "is out of range");
+    require_index(rows[i].position - own.settled, pending, "settled");
+    first = i + 1;
+  }
+}
+
 inline void check_picked_rows(const Table<const Pick>& picks, int rows) {
   for (int i = 0; i < picks.count; ++i) require_index(picks[i].row, rows, "a picked row");
 }
@@ -110,6 +126,7 @@ inline void check_indices(const Arguments&) {}
 inline void check_indices(const CheckStep& op) {
   check_tokens(op.rows, op.vocabulary);
   check_paging(op.rows, op.blocks, op.block_size, op.cache_blocks);
+  check_states(op.rows, op.state_rows, op.states, op.snapshots, op.pending);
   check_picked_rows(op.picks, op.rows.count);
   check_picked_slots(op.picks, op.slots, op.max_length);
 }
@@ -131,6 +148,14 @@ inline void check_indices(const Attend& op) {
     require(op.rows[i].position == i && op.rows[i].first_block == op.rows[0].first_block, "rows",
             "must be one whole sequence");
   }
+}
+
+inline void check_indices(const DeltaRule& op) {
+  check_states(op.rows, op.state_rows, op.states.count, op.snapshots.count, op.pending);
+}
+
+inline void check_indices(const PagedHidden& op) {
+  check_paging(op.rows, op.blocks, op.block_size, op.cache.count);
 }
 
 inline void check_indices(const Logits& op) { check_picked_rows(op.picks, op.hidden.count); }

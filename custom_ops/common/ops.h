@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "arguments.h"
+#include "delta_rule.h"
 
 namespace fd {
 
@@ -67,6 +68,12 @@ struct CheckStep : HostCheck {
   Table<const Pick> picks = records<const Pick>("picks", kHost, 0);
   Table<const Row> rows = records<const Row>("rows", kHost);
   Table<const int32_t> blocks = records<const int32_t>("blocks", kHost);
+  // These four are for a model with recurrent layers.
+  int states = exhausted() ? 0 : integer("states", 1);
+  int snapshots = states ? integer("snapshots", 1) : 0;
+  int pending = states ? integer("pending", 1) : 0;
+  Table<const StateRow> state_rows =
+      states ? table<const StateRow>("state_rows", rows.count, 1, kHost) : Table<const StateRow>{};
 };
 
 struct CheckSlot : HostCheck {
@@ -190,6 +197,9 @@ struct Rotation : Arguments {
       exhausted() ? Table<const Place>{} : table<const Place>("places", rows.count, 1);
   const int32_t* axes = places.data ? table<const int32_t>("axes", frequencies.width, 1).data : nullptr;
 
+  // A frequency of 0 stands for dimensions that RoPE leaves alone.
+  FD_INLINE float length(int pair) const { return frequencies.data[pair] ? magnitude : 1; }
+
   FD_INLINE float angle(int row, int pair) const {
     if (!axes) return rows[row].position * frequencies.data[pair];
     const Place& place = places[row];
@@ -227,13 +237,14 @@ struct ProjectQkv : PagedAttention {
 // Grouped-query attention over the cache.
 struct Attend : PagedAttention {
   static constexpr auto kName = "attend";
-  bool causal = integer("causal");  // if not, the rows are one whole sequence
+  bool causal = integer("causal");          // if not, the rows are one whole sequence
+  bool skip_first = integer("skip_first");  // position 0 is hidden, and no row is at it
   // A hint: how many rows at the start have few neighbours in their sequence, as when decoding.
   int lone_rows = integer("lone_rows", 0, 1, causal ? rows.count : 0);
   Table<float> context = table<float>("context", rows.count, heads* head_dim);
 };
 
-// hidden = (add ? hidden : 0) + input x projection
+// hidden = (add ? hidden : 0) + input x projection, where the input may pass through RMSNorm
 struct Project : Arguments {
   static constexpr auto kName = "project";
   int count = integer("count", 1);
@@ -241,6 +252,41 @@ struct Project : Arguments {
   Table<const float> input = table<const float>("input", count, projection.inputs);
   Table<float> hidden = table<float>("hidden", count, projection.outputs);
   bool add = integer("add");
+  const float* norm = exhausted() ? nullptr : table<const float>("norm", 1, input.width).data;
+  float epsilon = norm ? real("epsilon") : 0;
+};
+
+// values *= sigmoid(gates)
+struct Gate : Arguments {
+  static constexpr auto kName = "gate";
+  int count = integer("count", 1);
+  Table<float> values = table<float>("values", count);
+  Table<const float> gates = table<const float>("gates", count, values.width);
+};
+
+// A cache of hidden states, in the same blocks as keys and values.
+struct PagedHidden : Arguments {
+  Table<const Row> rows = records<const Row>("rows");
+  Table<const int32_t> blocks = table<const int32_t>("blocks", kAny, 1);
+  int block_size = integer("block_size", 1);
+  Table<float> hidden = table<float>("hidden", rows.count);
+  Table<Bf16> cache = table<Bf16>("cache", kAny, block_size* hidden.width);
+
+  FD_INLINE Bf16* cached(const Row& row, int position) const {
+    return cache.row(blocks[row.first_block + position / block_size]) + position % block_size * hidden.width;
+  }
+};
+
+// Caches RMSNorm(hidden) at each row's position.
+struct KeepHidden : PagedHidden {
+  static constexpr auto kName = "keep_hidden";
+  Table<const float> norm = table<const float>("norm", 1, hidden.width);
+  float epsilon = real("epsilon");
+};
+
+// hidden = what is cached at the position before each row's, or zeros at position 0
+struct RecallHidden : PagedHidden {
+  static constexpr auto kName = "recall_hidden";
 };
 
 struct LayerNorm : Arguments {
@@ -281,7 +327,7 @@ struct AddGatedMlp : Arguments {
 
 // Experts of one size, and the router that chooses among them. Shared experts follow the routed ones.
 struct ExpertBank {
-  Table<const float> gates, bias;
+  Table<const float> gates, bias;  // a further row of gates weighs the shared experts, through a sigmoid
   Weight down, gate_up;
   int first, experts;  // among the experts of all banks
 };
@@ -306,9 +352,11 @@ struct AddExperts : Arguments {
 
   ExpertBank bank(int first, int unrouted) {
     const auto gates = table<const float>("gates", kAny, hidden.width);
-    const auto bias = table<const float>("bias", 1, gates.count);
-    const int size = gates.count + unrouted;
-    require(chosen <= gates.count && size <= kMaxExperts, "gates", "has the wrong number of rows");
+    const auto bias = table<const float>("bias", 1);
+    require(gates.count == bias.width || (unrouted && gates.count == bias.width + 1), "bias",
+            "has the wrong width");
+    const int size = bias.width + unrouted;
+    require(chosen <= bias.width && size <= kMaxExperts, "gates", "has the wrong number of rows");
     const Weight down = weight("down", int64_t(size) * stacked_outputs(hidden.width));
     const Weight gate_up = weight("gate_up", int64_t(size) * gated_outputs(down.inputs), hidden.width);
     return {gates, bias, down, gate_up, first, size};
@@ -370,9 +418,9 @@ struct Score : Arguments {
   Table<Scores> scores = table<Scores>("scores", outcomes.count, 1);
 };
 
-using Op =
-    std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, CheckStep, CheckSlot,
-                 Upload, Download, Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend, Project, LayerNorm,
-                 AddBias, AddGatedMlp, AddExperts, Logits, WriteDrafts, Sample, PostProcessNormal, Score>;
+using Op = std::variant<BeginCapture, EndCapture, Replay, DeviceMemory, UseThreads, Reserve, CheckStep,
+                        CheckSlot, Upload, Download, Pack, CopyBlocks, Embed, Rotation, ProjectQkv, Attend,
+                        DeltaRule, Project, Gate, KeepHidden, RecallHidden, LayerNorm, AddBias, AddGatedMlp,
+                        AddExperts, Logits, WriteDrafts, Sample, PostProcessNormal, Score>;
 
 }  // namespace fd

@@ -17,7 +17,7 @@ struct Choice {
 // probability alone, and then the shared experts. It overwrites the logits and `scores`.
 FD_INLINE void choose_experts(const AddExperts& op, const ExpertBank& bank, float* __restrict logits,
                               float* __restrict scores, Choice* choices) {
-  const int experts = bank.gates.count;
+  const int experts = bank.bias.width;
   float peak = logits[0], total = 0, taken = 0;
   for (int e = 1; e < experts; ++e) peak = fmaxf(peak, logits[e]);
   for (int e = 0; e < experts; ++e) total += logits[e] = expf(logits[e] - peak);
@@ -35,8 +35,9 @@ FD_INLINE void choose_experts(const AddExperts& op, const ExpertBank& bank, floa
   }
   for (int place = 0; op.normalize && place < op.chosen; ++place)
     choices[place].weight /= fmaxf(taken, 1e-12f);
+  const float shared_weight = bank.gates.count > experts ? 1 / (1 + expf(-logits[experts])) : 1;
   for (int extra = 0; extra < op.shared; ++extra)
-    choices[op.chosen + extra] = {op.text.gates.count + extra, 1};
+    choices[op.chosen + extra] = {int(op.text.bias.width) + extra, shared_weight};
 }
 
 }  // namespace fd

@@ -1,4 +1,4 @@
-// The image encoder's ops that work a row at a time.
+// The ops that work a row at a time.
 #include "device.cuh"
 
 namespace fd::cuda {
@@ -17,6 +17,15 @@ static __global__ void layer_norm(LayerNorm op) {
 }
 
 void run(const LayerNorm& op, cudaStream_t stream) { launch(layer_norm, op.count, 256, stream, op); }
+
+static __global__ void gate(Gate op) {
+  float* values = op.values.row(blockIdx.x);
+  for (int i = threadIdx.x; i < op.values.width; i += blockDim.x) {
+    values[i] /= 1 + __expf(-op.gates.row(blockIdx.x)[i]);
+  }
+}
+
+void run(const Gate& op, cudaStream_t stream) { launch(gate, op.count, 256, stream, op); }
 
 static __device__ float gelu(Gelu form, float x) {
   if (form == Gelu::kNone) return x;

@@ -90,8 +90,8 @@ void multiply(const Inputs& inputs, const Weight& weight, float* out, Write writ
 }
 
 void run(const Project& op, cudaStream_t stream) {
-  multiply({op.input.data, op.count, op.projection.inputs}, op.projection, op.hidden.data,
-           op.add ? Write::kAdd : Write::kReplace, stream);
+  multiply({op.input.data, op.count, op.projection.inputs, op.norm, op.epsilon}, op.projection,
+           op.hidden.data, op.add ? Write::kAdd : Write::kReplace, stream);
 }
 
 void run(const AddGatedMlp& op, cudaStream_t stream) {

@@ -8,7 +8,7 @@ static __global__ void make_rotation(Rotation op) {
   for (int i = threadIdx.x; i < op.frequencies.width; i += blockDim.x) {
     float sine, cosine;
     sincosf(op.angle(blockIdx.x, i), &sine, &cosine);
-    cosines[i] = op.magnitude * cosine, cosines[op.frequencies.width + i] = op.magnitude * sine;
+    cosines[i] = op.length(i) * cosine, cosines[op.frequencies.width + i] = op.length(i) * sine;
   }
 }
 

@@ -64,15 +64,25 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, block: int, digest: bytes) -> None:
+        """It takes the place of an idle copy, which would be evicted from under the blocks that follow."""
+        self.forget(self.cached_prefix([digest]))
         if self._block_by_hash.setdefault(digest, block) == block:
             self._hash_by_block[block] = digest
 
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Those that nobody holds become blank."""
+        for block in filter(self._idle.__contains__, blocks):
+            del self._idle[block], self._block_by_hash[self._hash_by_block.pop(block)]
+            self._blank.append(block)
+
+    def evict_first(self, blocks: Iterable[int]) -> None:
+        for block in filter(self._idle.__contains__, blocks):
+            self._idle.move_to_end(block, last=False)
+
     def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        if self._untouched < self.size:
-            self._untouched += 1
-            return self._untouched - 1
-        block, _ = self._idle.popitem(last=False)
-        del self._block_by_hash[self._hash_by_block.pop(block)]
-        return block
+        if not self._blank:
+            if self._untouched < self.size:
+                self._untouched += 1
+                return self._untouched - 1
+            self.forget([next(iter(self._idle))])
+        return self._blank.pop()

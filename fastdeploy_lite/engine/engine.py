@@ -33,8 +33,9 @@ class Engine:
         config = runner.config
         self._compiler = GrammarCompiler(config.grammar_timeout)
         self._token_masks = TokenMasks(runner.vocabulary)
-        self._lessor = Lessor(runner.cache, config, host) if config.splitwise_role == "prefill" else None
-        self._puller = Puller(runner.cache) if config.splitwise_role == "decode" else None
+        stores = runner.cache.blocks, runner.cache.snapshots
+        self._lessor = Lessor(*stores, config, host) if config.splitwise_role == "prefill" else None
+        self._puller = Puller(*stores) if config.splitwise_role == "decode" else None
         self._guides = Guides()
         self._speculator = Speculator(runner, self._guides) if config.speculates else None
         self.resource_manager = self._new_manager()
@@ -44,11 +45,11 @@ class Engine:
             self._warm_up(),
             0 if self._lessor is None else self._lessor.port,
             config.max_num_seqs,
-            runner.cache.blocks,
+            runner.cache.size.blocks,
         )
         logger.info(
             "The cache holds up to %s tokens; max_model_len is %s",
-            f"{runner.cache.blocks * config.block_size:,}",
+            f"{runner.cache.size.blocks * config.block_size:,}",
             f"{runner.max_model_len:,}",
         )
 
@@ -132,8 +133,10 @@ class Engine:
         return StepResult(outputs, result.prompt_scores)
 
     def _new_manager(self) -> ResourceManagerV1:
-        config, blocks = self._runner.config, self._runner.cache.blocks
-        return ResourceManagerV1(config, blocks, self._lessor, self._puller, self._guides.sits_out)
+        config, size = self._runner.config, self._runner.cache.size
+        return ResourceManagerV1(
+            config, size.blocks, self._lessor, self._puller, self._guides.sits_out, size.snapshots
+        )
 
     def _forget(self, request_id: int) -> None:
         self._guides.pop(request_id, None)

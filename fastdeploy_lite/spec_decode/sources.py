@@ -85,7 +85,7 @@ class FixedText:
 
 
 class DraftModel:
-    """The model's 4-bit copy, which samples by the same rules and with the same noise.
+    """An MTP head or the model's 4-bit copy, which samples by the same rules and with the same noise.
 
     It reads the real model's cache, and writes only positions that the real model then overwrites.
     """
@@ -98,10 +98,15 @@ class DraftModel:
     def is_loaded(self) -> bool:
         return self._runner.weights.draft is not None
 
-    def guesses(self, chunks: list[Chunk], ahead: list[int]) -> list[list[Guess]]:
-        """One pass. Each chunk has the rows that the copy has not seen, and ends in `ahead` cheap guesses.
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether it can take in tokens that another source drafted."""
+        return bool(self._runner.weights.draft and self._runner.weights.draft.reads_ahead)
 
-        The copy's guesses start in the place of those, and go on for as long as it agrees with them.
+    def guesses(self, chunks: list[Chunk], ahead: list[int]) -> list[list[Guess]]:
+        """One pass. Each chunk has the rows that it has not seen, and ends in `ahead` cheap guesses.
+
+        Its guesses start in the place of those, and go on for as long as it agrees with them.
         """
         spans = [chunk.span(self._guides.mask_of(chunk.sequence.request.id)) for chunk in chunks]
         plan = StepPlan(spans, has_drafts=any(chunk.sequence.drafts for chunk in chunks))
@@ -120,7 +125,7 @@ class DraftModel:
 
 
 def _lead(sequence: Sequence, position: int, token: int, scores: Scores) -> float:
-    """How much the real model's logits must differ from the copy's for a likely rival to win instead."""
+    """How much the real model's logits must differ from the draft's for a likely rival to win instead."""
     request = sequence.request
     logprobs = dict(zip(scores.top_ids, scores.top_logprobs, strict=True))
     logprobs.pop(token, None)

@@ -173,6 +173,7 @@ class Speculator:
             draft
             for draft in active
             if not draft.modelled
+            and (self._model.reads_ahead or draft.end == draft.seen + 1)
             and self._chance(draft.choice) < NEARLY * usual
             and draft.chance * usual > row_price
             and self._may_grow(draft.sequence)
@@ -197,7 +198,7 @@ class Speculator:
         """Adds free guesses for the draft model to check, and counts them. A right one is `worth` seconds."""
         first = len(sequence.drafts)
         most = min(self._options.num_speculative_tokens - 1 - first, self._most_rows - rows)
-        for size in range(rows, rows + most):
+        for size in range(rows, rows + most) if self._model.reads_ahead else ():
             guess = max(self._free_guesses(sequence), key=self._chance, default=None)
             worth *= self._chance(guess)
             price = max(costs.seconds(size + 1) - costs.seconds(size), LEAST_ROW_SHARE * costs.seconds(1))

@@ -36,6 +36,12 @@ class BlockStore(Protocol):
     def copy_blocks(self, blocks: list[int], host: NDArray[np.uint8], *, to_device: bool) -> None: ...
 
 
+class SnapshotStore(BlockStore, Protocol):
+    """A runner's snapshots of recurrent state, each of which travels as several blocks."""
+
+    def blocks_of(self, digest: bytes, snapshot: int) -> dict[bytes, int]: ...
+
+
 class Ask(msgspec.Struct, tag=True, array_like=True):
     lease: str
     cache_kind: bytes

@@ -2,11 +2,10 @@
 
 from array import array
 
-from fastdeploy_lite.model_executor.models.decoder import Decoder
-from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
+from fastdeploy_lite.model_executor.models.decoder import Model
+from fastdeploy_lite.model_executor.models.layers import CacheSize
 from fastdeploy_lite.request import MAX_TOP_LOGPROBS, Request, Sampling
 from fastdeploy_lite.step import Admission, Span, StepPlan
-from fastdeploy_lite.worker.cache import Cache
 from fastdeploy_lite.worker.memory_plan import MemoryPlan, quantized_bytes
 from fastdeploy_lite.worker.model_runner import REJECTED, ModelRunner
 from fastdeploy_lite.worker.step_input import Limits
@@ -45,7 +44,7 @@ class GPUModelRunner(ModelRunner):
     def prepare_next(self) -> None:
         """Its forward pass then starts the moment this step's tokens are known, and runs while the host
         commits them and schedules that very step."""
-        self._input.advance()
+        self._input.advance(self._picked)
         self._is_prepared = True
 
     def drop_next(self) -> None:
@@ -61,28 +60,29 @@ class GPUModelRunner(ModelRunner):
             self._ahead, self.is_ahead = list(zip(self._picked, tokens, strict=True)), True
         self._is_prepared = False
 
-    def _launch(self, decoder: Decoder, plan: StepPlan) -> None:
-        has_begun = self.is_ahead and decoder is self.weights.decoder and self._is_what_began(plan.spans)
+    def _launch(self, model: Model, plan: StepPlan) -> None:
+        has_begun = self.is_ahead and model is self.weights.decoder and self._is_what_began(plan.spans)
         self.is_ahead = False
         if not has_begun:
-            super()._launch(decoder, plan)
+            super()._launch(model, plan)
 
     def _is_what_began(self, spans: list[Span]) -> bool:
         return len(spans) == len(self._ahead) and all(
             (span.slot, span.start, span.tokens, span.picks) == (last.slot, last.start + 1, [token], 1)
             and span.blocks.startswith(last.blocks)
+            and (span.saves or {}).get(span.end) == (last.saves or {}).get(span.end)
             for span, (last, token) in zip(spans, self._ahead, strict=True)
         )
 
     def _claim_working_memory(self, max_model_len: int) -> None:
         """Runs a largest step, since kernels allocate at their first use and keep what they have.
 
-        The rows share one block, whose contents do not matter.
+        The rows share one block and one recurrent state, whose contents do not matter.
         """
         config = self.config
         if config.num_gpu_blocks_override:
             return
-        self._allocate(Cache(self._device, self.weights.decoder, 1), max_model_len)
+        self._allocate(CacheSize(1, int(bool(self.weights.decoder.state_bytes))), max_model_len)
         length = max_model_len - 1  # as long as a context gets
         most_rows = config.max_num_batched_tokens
         most_slots = min(config.max_num_seqs, most_rows)
@@ -90,14 +90,28 @@ class GPUModelRunner(ModelRunner):
         blocks = (array("i", [0]) * config.blocks_for(length)).tobytes()
         for rows, slots in ((most_rows, 1), (most_rows, most_slots), (most_slots, most_slots)):
             sizes = [min(rows // slots + (slot < rows % slots), length) for slot in range(slots)]
-            spans = [Span(slot, length - size, [0] * size, 1, blocks) for slot, size in enumerate(sizes)]
+            spans = [
+                Span(slot, length - size, [0] * size, 1, blocks, settled=length - 1)
+                for slot, size in enumerate(sizes)
+            ]
             self.forward(StepPlan(spans, [Admission(slot, request, request.prompt) for slot in range(slots)]))
             self.sample()
             self.finish()
 
-    def _allocate(self, cache: Cache, max_model_len: int) -> None:
-        super()._allocate(cache, max_model_len)
+    def _allocate(self, size: CacheSize, max_model_len: int, kind: bytes = b"") -> None:
+        super()._allocate(size, max_model_len, kind)
         self._is_prepared = False
-        self.can_run_ahead = not isinstance(self.weights.model.vision, ErnieVision)  # its rows have places
+        experts = self.weights.model.experts
+        self.can_run_ahead = not (
+            experts and experts.vision_inner_size
+        )  # or a row's experts follow its token
         tokens, slots = len(self.vocabulary.token_bytes), self.config.max_num_seqs
-        self._input.limits = Limits(tokens, self.config.block_size, cache.blocks, slots, max_model_len)
+        self._input.limits = Limits(
+            tokens,
+            self.config.block_size,
+            size.blocks,
+            slots,
+            max_model_len,
+            size.snapshots,
+            self.weights.pending,
+        )

@@ -12,6 +12,9 @@ logger = logging.getLogger(__name__)
 
 # The draft model is skipped if it would take more than this share of the memory that the weights leave.
 DRAFT_MEMORY_SHARE = 0.4
+# Of the cache's memory, recurrent layers take at most this for running sequences, and as much for snapshots.
+STATE_SHARE = 1 / 3
+SNAPSHOTS_PER_SLOT = 4
 
 
 def _gigabytes(size: float) -> str:
@@ -30,6 +33,7 @@ class MemoryPlan(ABC):
         self._device = device
         self._config = config
         self._utilization = config.gpu_memory_utilization or self.DEFAULT_UTILIZATION
+        self._state_bytes = 0
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -47,13 +51,29 @@ class MemoryPlan(ABC):
             self.weight_bytes(checkpoint_bytes, bits), "The model", "Free some, or try --quantization."
         )
 
+    def fit_states(
+        self, slots: int, state_bytes: int, snapshot_bytes: int, *, may_cut: bool
+    ) -> tuple[int, int]:
+        """Sets memory aside for recurrent layers, and returns how many slots and snapshots they get."""
+        config, share = self._config, int(STATE_SHARE * self.cache_bytes(0))
+        if may_cut:
+            slots = max(min(slots, share // state_bytes), 1)
+        is_needed = config.enable_prefix_caching or config.splitwise_role != "mixed"
+        most = min(share // snapshot_bytes, SNAPSHOTS_PER_SLOT * max(slots, 16)) if is_needed else 0
+        snapshots = config.num_state_snapshots or max(most, 1)
+        self._state_bytes = slots * state_bytes + snapshots * snapshot_bytes
+        what = f"Recurrent state for {slots:,} replies at once and {snapshots:,} snapshots"
+        self._require(self._state_bytes, what, "Lower --max-num-seqs or --num-state-snapshots.")
+        logger.info("%s takes up to %s", what, _gigabytes(self._state_bytes))
+        return slots, snapshots
+
     def draft_bytes(self, size: int, block_bytes: int) -> int:
         """`size`, or 0 if there is no room for the draft model. A cache that was asked for comes first."""
         config, free = self._config, self.free_bytes()
         if config.num_gpu_blocks_override:
-            blocks, room = config.num_gpu_blocks_override, free - size
+            blocks, room = config.num_gpu_blocks_override, free - size - self._state_bytes
         else:
-            blocks, room = config.blocks_for(config.max_model_len or 1), self.cache_bytes(size)
+            blocks, room = config.blocks_for(config.max_model_len or 1), self._room_for_blocks(size)
         if size > DRAFT_MEMORY_SHARE * free or blocks * block_bytes > room:
             logger.info("No draft model: it would take %s of the %s left", _gigabytes(size), _gigabytes(free))
             return 0
@@ -63,10 +83,12 @@ class MemoryPlan(ABC):
         config = self._config
         per_sequence = config.blocks_for(max_model_len)
         blocks = config.num_gpu_blocks_override or min(
-            self.cache_bytes(reserved) // block_bytes, config.max_num_seqs * per_sequence
+            self._room_for_blocks(reserved) // block_bytes, config.max_num_seqs * per_sequence
         )
         self._require(
-            blocks * block_bytes, f"A cache of {blocks:,} blocks", "Lower --num-gpu-blocks-override."
+            blocks * block_bytes + self._state_bytes,
+            f"A cache of {blocks:,} blocks",
+            "Lower --num-gpu-blocks-override.",
         )
         if blocks < (per_sequence if config.max_model_len else 1):
             raise StartupError(
@@ -74,6 +96,9 @@ class MemoryPlan(ABC):
                 f"{max_model_len:,}. Lower --max-model-len, or give the cache more memory."
             )
         return blocks
+
+    def _room_for_blocks(self, reserved: int) -> int:
+        return max(self.cache_bytes(reserved) - self._state_bytes, 0)
 
     def _require(self, size: int, what: str, advice: str) -> None:
         if size > (free := self.free_bytes()):

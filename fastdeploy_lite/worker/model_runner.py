@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.model_executor.models.decoder import Decoder
-from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
+from fastdeploy_lite.model_executor.models.decoder import Model
+from fastdeploy_lite.model_executor.models.layers import CacheSize
 from fastdeploy_lite.model_executor.ops.device import Device
 from fastdeploy_lite.model_executor.ops.interface import Activation, Batch
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
@@ -46,6 +46,7 @@ class ModelRunner:
     def __init__(self, device: Device, config: Config, folder: Path, vocabulary: Vocabulary) -> None:
         self._device = device
         self.vocabulary = vocabulary
+        chooses_slots = not config.max_num_seqs
         self.config = config = replace(
             config,
             max_num_seqs=config.max_num_seqs or self.DEFAULT_SEQS,
@@ -54,11 +55,15 @@ class ModelRunner:
         self.max_picks = max(config.max_num_seqs, LEAST_PICKS)
         memory = self.MEMORY(device, config)
         self.weights = weights = Weights(device, config, folder, memory, self.max_picks)
+        decoder, states, snapshots = weights.decoder, 0, 0
+        if decoder.state_bytes:
+            sizes = decoder.state_bytes, decoder.snapshot_bytes
+            states, snapshots = memory.fit_states(config.max_num_seqs, *sizes, may_cut=chooses_slots)
+            self.config = config = replace(config, max_num_seqs=states)
         wanted = config.max_model_len or weights.model.max_position_embeddings
         self._claim_working_memory(wanted)
 
-        block_bytes = weights.decoder.shape.block_bytes * weights.model.num_hidden_layers
-        method = config.speculative_config.method
+        block_bytes, method = weights.block_bytes, config.speculative_config.method
         wants_draft = config.speculates and (
             method == "model" or (method == "auto" and self.DRAFTS_BY_DEFAULT)
         )
@@ -67,7 +72,7 @@ class ModelRunner:
         )
         blocks = memory.count_blocks(block_bytes, wanted, reserved=draft_bytes)
         kind = b"" if config.splitwise_role == "mixed" else weights.cache_kind(self.CACHE_LAYOUT)
-        self._allocate(Cache(device, weights.decoder, blocks, kind), min(wanted, blocks * config.block_size))
+        self._allocate(CacheSize(blocks, states, snapshots), min(wanted, blocks * config.block_size), kind)
         if draft_bytes:
             weights.load_draft(aside=self.LOADS_DRAFT_ASIDE)
 
@@ -128,54 +133,60 @@ class ModelRunner:
     def _claim_working_memory(self, max_model_len: int) -> None:
         """For a device that must know it before the cache is sized."""
 
-    def _allocate(self, cache: Cache, max_model_len: int) -> None:
-        device, config, vision = self._device, self.config, self.weights.model.vision
-        self.cache, self.max_model_len = cache, max_model_len
-        most_blocks = config.max_num_seqs * config.blocks_for(max_model_len)
-        placed = vision if isinstance(vision, ErnieVision) else None
-        self._input = StepInput(device, self.max_picks, config.max_num_batched_tokens, most_blocks, placed)
+    def _allocate(self, size: CacheSize, max_model_len: int, kind: bytes = b"") -> None:
+        device, config = self._device, self.config
+        self.cache = Cache(device, self.weights.new_caches(size), size, kind)
+        self.max_model_len = max_model_len
+        most = (
+            self.max_picks,
+            config.max_num_batched_tokens,
+            config.max_num_seqs * config.blocks_for(max_model_len),
+        )
+        self._input = StepInput(device, *most, self.weights.model.placed, size.states)
         self._sampler = Sampler(device, self.vocabulary, config.max_num_seqs, max_model_len, self.max_picks)
         self._scorer = PromptScorer(device, self.weights.decoder, self._sampler, self.max_picks)
         self._graphs = Graphs(device)
         self._requests: dict[int, Request] = {}  # by slot
-        self._logits: dict[Decoder, Activation] = {}
+        self._logits: dict[Model, Activation] = {}
         self._picked: list[Span] = []  # each pick's
 
-    def _sample(self, decoder: Decoder) -> None:
+    def _sample(self, model: Model) -> None:
         if self._picked:
             self._sampler.mask([span.mask for span in self._picked])
-            self._sampler.sample(self._input.picks, self._logits[decoder])
+            self._sampler.sample(self._input.picks, self._logits[model])
 
-    def _run(self, decoder: Decoder, plan: StepPlan) -> None:
+    def _run(self, model: Model, plan: StepPlan) -> None:
         self._batch = self._input.stage(plan.spans, self._requests)
         self._picked = [span for span in plan.spans for _ in range(span.picks)]
-        self._launch(decoder, plan)
+        self._launch(model, plan)
 
-    def _launch(self, decoder: Decoder, plan: StepPlan) -> None:
+    def _launch(self, model: Model, plan: StepPlan) -> None:
         batch, picks = self._batch, self._input.picks
         self._input.upload()
         if plan.has_drafts:
             self._sampler.write_drafts(picks, batch.rows)
         # Every row is then its sequence's last or a draft, which only with ERNIE can be part of an image.
         if batch.rows.count == picks.count and not batch.has_vision:
-            self._replay(decoder)
+            self._replay(model)
         else:
-            self._compute(decoder, batch, plan.spans)
+            self._compute(model, batch, plan.spans)
 
-    def _replay(self, decoder: Decoder) -> None:
-        self._graphs.run((decoder, self._input.picks.count), lambda: self._compute(decoder, self._batch, []))
+    def _replay(self, model: Model) -> None:
+        self._graphs.run((model, self._input.picks.count), lambda: self._compute(model, self._batch, []))
 
-    def _compute(self, decoder: Decoder, batch: Batch, spans: list[Span]) -> None:
+    def _compute(self, model: Model, batch: Batch, spans: list[Span]) -> None:
         """`spans` may be left out if none has an image or a prompt to score."""
         placed = list(zip(spans, self._input.first_rows, strict=False))
         images = [image for span, first_row in placed for image in self._images_in(span, first_row)]
-        hidden = decoder.forward(batch, self.cache.layers, images)
+        hidden = model.forward(batch, self.cache.layers, images)
         for span, first_row in placed:
             request = self._requests[span.slot]
             if scores := self._scorer.score(request, span, hidden, first_row):
                 self._prompt_scores[request.id] = scores
         if self._input.picks.count:
-            self._logits[decoder] = decoder.logits(self._input.picks, hidden)
+            self._logits[model] = model.logits(self._input.picks, hidden)
+        if self.weights.mtp and model is self.weights.decoder:
+            self.weights.mtp.follow(batch, self.cache.layers, hidden, images)
 
     def _images_in(self, span: Span, first_row: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
         for tile in self._requests[span.slot].tiles:

@@ -1,4 +1,4 @@
-"""A step's rows, picks, places and block lists, in one buffer, so that they reach the device in one copy."""
+"""A step's rows, picks, places, states and block lists, in one buffer that reaches the device in one copy."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.models.places import places_of
-from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
+from fastdeploy_lite.model_executor.models.vision_config import Placed
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.device import Device, Records
-from fastdeploy_lite.model_executor.ops.interface import Batch
+from fastdeploy_lite.model_executor.ops.interface import Axis, Batch
+from fastdeploy_lite.model_executor.ops.layout import NO_SNAPSHOT
 from fastdeploy_lite.request import Request
 from fastdeploy_lite.step import Span
 
@@ -25,6 +26,8 @@ class Limits(NamedTuple):
     cache_blocks: int
     slots: int
     max_length: int
+    snapshots: int
+    pending: int
 
 
 class StepInput:
@@ -34,12 +37,17 @@ class StepInput:
         max_picks: int,
         max_rows: int,
         max_blocks: int,
-        placed: ErnieVision | None = None,
+        placed: Placed | None = None,
+        states: int = 0,
     ) -> None:
-        """`placed` is given for a model whose rows have places."""
-        places = [(layout.PLACE, max_rows)] if placed else []
-        parts = [(layout.PICK, max_picks), (layout.ROW, max_rows), *places, (layout.INDEX, max_blocks)]
-        self._placed = placed
+        """`placed` is for a model whose rows have places, and `states` for one with recurrent layers."""
+        per_row = [layout.ROW, *[layout.PLACE] * bool(placed), *[layout.STATE_ROW] * bool(states)]
+        parts = [
+            (layout.PICK, max_picks),
+            *((dtype, max_rows) for dtype in per_row),
+            (layout.INDEX, max_blocks),
+        ]
+        self._placed, self._states = placed, states
         self.first_rows: list[int] = []  # of each span
         self.limits: Limits | None = None  # for a device whose ops cannot check their own indices
         self._kernels = device.kernels
@@ -57,6 +65,9 @@ class StepInput:
         self._places: Records | None = None
         if placed:
             self._places, self._host_places = records.pop(2), staging.pop(2)
+        self._state_rows: Records | None = None
+        if states:
+            self._state_rows, self._host_states = records.pop(2), staging.pop(2)
         self.picks, self._rows, self._blocks = records
         self._host_picks, self._host_rows, self._host_blocks = staging
         self._staging = [staged.view(layout.INDEX) for staged in staging]
@@ -82,17 +93,26 @@ class StepInput:
             row,
             len(blocks),
         )
+        if self._state_rows:
+            self._stage_states(spans)
+            self._state_rows.count = row
         self._check()
         has_vision = self._stage_places(spans, requests) if self._placed else False
         lone_rows = row
         if self.picks.count < row:
             lone_rows = sum(1 for _ in takewhile(lambda span: len(span.tokens) == 1, spans))
-        return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision)
+        return Batch(self._rows, self._blocks, lone_rows, self._places, has_vision, self._state_rows)
 
-    def advance(self) -> None:
-        """Moves each staged row, which is its own pick, one position on. `upload` is given their tokens."""
-        self._host_rows["position"][: self._rows.count] += 1
-        self._host_picks["length"][: self._rows.count] += 1
+    def advance(self, spans: list[Span]) -> None:
+        """Moves each staged span, which is one row of text, a position on. `upload` is given their tokens."""
+        self._host_rows["position"][: len(spans)] += 1
+        self._host_picks["length"][: len(spans)] += 1
+        for axis in Axis if self._placed else ():
+            self._host_places[axis.name.lower()][: len(spans)] += 1
+        if self._states:
+            states = self._host_states[: len(spans)]
+            states["settled"] += 1
+            states["save"] = [(span.saves or {}).get(span.end + 1, NO_SNAPSHOT) for span in spans]
         self._check()
 
     def upload(self, tokens: Sequence[int] = ()) -> None:
@@ -103,12 +123,27 @@ class StepInput:
 
     def _check(self) -> None:
         if limits := self.limits:
+            recurrent = (
+                (self._states, limits.snapshots, limits.pending, self._host_states) if self._states else ()
+            )
             self._kernels.check_step(
                 *(limits.vocabulary, limits.block_size, limits.cache_blocks, limits.slots, limits.max_length),
                 *(self.picks.count, self._host_picks),
                 *(self._rows.count, self._host_rows),
                 *(self._blocks.count, self._host_blocks),
+                *recurrent,
             )
+
+    def _stage_states(self, spans: list[Span]) -> None:
+        rows = array("i")
+        for span, first_row in zip(spans, self.first_rows, strict=True):
+            state = span.slot % self._states  # only a GPU's trial step has fewer states than slots
+            load = NO_SNAPSHOT if span.load is None else span.load
+            rows += array("i", (state, span.settled, load, NO_SNAPSHOT)) * len(span.tokens)
+            for end, snapshot in span.saves.items() if span.saves else ():
+                if span.start < end <= span.end:
+                    rows[4 * (first_row + end - span.start) - 1] = snapshot
+        self._host_states.view(layout.INDEX)[: len(rows)] = rows
 
     def _stage_places(self, spans: list[Span], requests: Mapping[int, Request]) -> bool:
         """Returns whether any is part of an image."""

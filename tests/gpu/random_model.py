@@ -27,6 +27,20 @@ TINY = {
     "num_key_value_heads": 2,
     "initializer_range": 0.15,
 }
+HYBRID = {
+    "head_dim": 256,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+HYBRID_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 80,
+}
 
 
 def write_random_model(folder, family="SmolLM3", place="cpu", shard="5GB", **shape):
@@ -38,7 +52,9 @@ def write_random_model(folder, family="SmolLM3", place="cpu", shard="5GB", **sha
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
+            parameter.data.uniform_(0.5, 1.5).sub_(int("Qwen3_5" in family and "linear_attn" not in name))
+        elif "A_log" in name:  # some heads remember for hundreds of tokens, as trained ones do
+            parameter.data.copy_(torch.linspace(-6, 1, len(parameter)))
         elif "bias" in name:
             parameter.data.normal_(0, 0.2)
         elif name.endswith("mlp.gate.weight"):

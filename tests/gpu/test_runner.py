@@ -208,13 +208,13 @@ def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder):
             [request.prompt[i : i + 16] for i in range(0, 64, 16)], chained_hash, initial=bytes(32)
         )
     )[1:]
-    pool, host = target.resource_manager.pool, np.empty(4 * source._runner.cache.block_bytes, np.uint8)
+    pool, host = target.resource_manager.pool, np.empty(4 * source._runner.cache.blocks.block_bytes, np.uint8)
     held = pool.acquire((), 8)
     blocks = [held[index] for index in (5, 6, 0, 3)]
-    source._runner.cache.copy_blocks(
+    source._runner.cache.blocks.copy_blocks(
         source.resource_manager.pool.cached_prefix(hashes), host, to_device=False
     )
-    target._runner.cache.copy_blocks(blocks, host, to_device=True)
+    target._runner.cache.blocks.copy_blocks(blocks, host, to_device=True)
     for block, digest in zip(blocks, hashes, strict=True):
         pool.publish(block, digest)
     pool.release(held)

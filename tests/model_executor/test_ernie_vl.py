@@ -14,6 +14,7 @@ from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models import image_encoder
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.models.layers import CacheSize
 from fastdeploy_lite.model_executor.models.places import places_of
 from fastdeploy_lite.model_executor.ops.interface import make_batch, with_places
 from fastdeploy_lite.model_executor.ops.native import NativeOps
@@ -67,7 +68,7 @@ def our_logits(ops_for, folder):
         image_encoder.ImageEncoder(config, checkpoint, ops_for),
     )
     embeddings = {at: row for tile in TILES for at, row in enumerate(encoder.embeddings(tile), tile.start)}
-    caches, pieces = decoder.new_caches(8), []
+    caches, pieces = decoder.new_caches(CacheSize(8)), []
     for start in range(0, len(TOKENS), CHUNK):
         end = min(start + CHUNK, len(TOKENS))
         batch = make_batch(ops.device, (TOKENS[start:end], start, range(8)))

@@ -20,11 +20,12 @@ from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
+from fastdeploy_lite.model_executor.models.layers import CacheSize
 from fastdeploy_lite.model_executor.ops.interface import make_batch
 from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.ops.paddle_device import PaddleDevice, cpu_targets
 from fastdeploy_lite.model_executor.self_check import make_picks, relative_error
-from tests.gpu.random_model import TINY, write_random_model
+from tests.gpu.random_model import HYBRID, HYBRID_EXPERTS, TINY, write_random_model
 from tests.support.bf16_products import QuickBf16Products
 from tests.support.ernie_vl import in_ernie_s_paddle_layout
 from tests.support.models import LARGE_MODEL
@@ -48,7 +49,7 @@ def transformers_logits(folder, tokens, dtype):
 def our_logits(ops, folder, tokens):
     device, decoder = ops.device, Decoder(read_model_config(folder), Checkpoint(folder), ops, 16)
     blocks = range(len(tokens) // 16 + 1)
-    caches, pieces = decoder.new_caches(len(blocks)), []
+    caches, pieces = decoder.new_caches(CacheSize(len(blocks))), []
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]
         picks = make_picks(device, [(row, 0, 0) for row in range(0, len(chunk), EVERY)])
@@ -109,6 +110,22 @@ VARIANTS = {
         {"head_dim": 32, "rope_parameters": YARN | STRETCHED, "max_position_embeddings": 512},
     ),
     "Qwen3-MoE": ("Qwen3Moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "Qwen3.5": ("Qwen3_5Text", HYBRID),
+    "Qwen3.5 with YaRN and narrow heads": (
+        "Qwen3_5Text",
+        HYBRID
+        | {
+            "head_dim": 64,
+            "linear_key_head_dim": 64,
+            "linear_num_value_heads": 2,
+            "linear_conv_kernel_dim": 2,
+        }
+        | {
+            "rope_parameters": YARN | STRETCHED | {"partial_rotary_factor": 0.5},
+            "max_position_embeddings": 512,
+        },
+    ),
+    "Qwen3.5-MoE": ("Qwen3_5MoeText", HYBRID | HYBRID_EXPERTS | {"linear_value_head_dim": 96}),
     "ERNIE": ("Ernie4_5", {"head_dim": 32}),
     "ERNIE-MoE": ("Ernie4_5_Moe", ERNIE_EXPERTS),
 }

@@ -51,7 +51,7 @@ def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, free_hits
         max_picks=64,
         ASYNCHRONOUS=False,
         vocabulary=Vocabulary([], (), None),
-        weights=SimpleNamespace(draft=True),
+        weights=SimpleNamespace(draft=SimpleNamespace(reads_ahead=True)),
         draft=draft,
     )
     policy = speculator.Speculator(runner, Guides())

@@ -3,8 +3,10 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "hidden_cache.h"
 #include "linear.h"
 #include "memory.h"
 #include "qkv.h"

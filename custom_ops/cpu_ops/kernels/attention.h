@@ -65,6 +65,7 @@ class QueryTile {
                  kScoreStride, run[kRunsAhead]);
     }
     for (int query = 0; query < queries(); ++query) {
+      if (op_.skip_first && span == 0) scores[query * kScoreStride] = -kInfinity;
       soften(scores + query * kScoreStride, visible(query, span), tokens, weights + query * kScoreStride,
              out.from(query));
     }

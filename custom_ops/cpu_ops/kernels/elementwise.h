@@ -1,4 +1,4 @@
-// The image encoder's ops that work a row at a time.
+// The ops that work a row at a time.
 #pragma once
 
 #include "product.h"
@@ -23,11 +23,21 @@ inline void run(const LayerNorm& op) {
 
 FD_INLINE Floats gelu(Gelu form, Floats x) {
   if (form == Gelu::kNone) return x;
-  if (form != Gelu::kErf)
-    return x / (1.f + exp(-larger(x * (gelu_linear(form) + gelu_cubic(form) * x * x), splat(-88.f))));
+  if (form != Gelu::kErf) return times_sigmoid(x, x * (gelu_linear(form) + gelu_cubic(form) * x * x));
   // Only two layers of a resampler use it, which is too little to repay a vector form.
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = erf_gelu(x[lane]);
   return x;
+}
+
+inline void run(const Gate& op) {
+  const int width = op.values.width;
+  for_each_row(op.count, [&](int row) {
+    float* values = op.values.row(row);
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats gates = load_first(op.gates.row(row) + i, width - i);
+      store_first(values + i, times_sigmoid(load_first(values + i, width - i), gates), width - i);
+    }
+  });
 }
 
 inline void run(const AddBias& op) {

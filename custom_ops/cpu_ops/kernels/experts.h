@@ -19,19 +19,6 @@ struct Expert {
   StagedInputs inputs{}, gated{};
 };
 
-FD_INLINE float dot(const float* a, const float* b, int size) {
-  Floats sums[4] = {};
-  int i = 0;
-  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
-    FD_UNROLL for (int j = 0; j < 4; ++j) {
-      sums[j] = fma(load_floats(a + i + j * kLanes), load_floats(b + i + j * kLanes), sums[j]);
-    }
-  }
-  for (; i < size; i += kLanes)
-    sums[0] = fma(load_first(a + i, size - i), load_first(b + i, size - i), sums[0]);
-  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
-}
-
 // The router works in fp32, because a near tie decides which weights are used at all.
 inline std::vector<Expert> route(const AddExperts& op, float* normed) {
   const int width = op.hidden.width;

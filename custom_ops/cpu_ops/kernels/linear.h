@@ -4,7 +4,8 @@
 #include "product.h"
 
 inline void run(const Project& op) {
-  const StagedInputs inputs = stage(op.count, op.input.width, [&](int row) { return op.input.row(row); });
+  const StagedInputs inputs =
+      stage(op.count, op.input.width, [&](int row) { return op.input.row(row); }, op.norm, op.epsilon);
   multiply(inputs, op.projection, op.hidden, op.add ? Write::kAdd : Write::kReplace);
 }
 

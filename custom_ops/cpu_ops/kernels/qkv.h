@@ -9,8 +9,8 @@ inline void run(const Rotation& op) {
     float* cosines = op.rotation.row(row);
     for (int i = 0; i < op.frequencies.width; ++i) {
       const float angle = op.angle(row, i);
-      cosines[i] = op.magnitude * std::cos(angle);
-      cosines[op.frequencies.width + i] = op.magnitude * std::sin(angle);
+      cosines[i] = op.length(i) * std::cos(angle);
+      cosines[op.frequencies.width + i] = op.length(i) * std::sin(angle);
     }
   });
 }

@@ -50,6 +50,19 @@ FD_INLINE float max_of(Floats values) {
   return reduce(values, [](auto a, auto b) FD_ALWAYS { return b > a ? b : a; });
 }
 
+FD_INLINE float dot(const float* a, const float* b, int size) {
+  Floats sums[4] = {};
+  int i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+    FD_UNROLL for (int j = 0; j < 4; ++j) {
+      sums[j] = fma(load_floats(a + i + j * kLanes), load_floats(b + i + j * kLanes), sums[j]);
+    }
+  }
+  for (; i < size; i += kLanes)
+    sums[0] = fma(load_first(a + i, size - i), load_first(b + i, size - i), sums[0]);
+  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
 // What RMSNorm multiplies by.
 FD_INLINE float norm_scale(const float* values, int width, float epsilon) {
   Floats squares{};
@@ -77,7 +90,8 @@ FD_INLINE Floats exp(Floats x) {
   return x >= -87.f ? series * Floats((Words(shifted) + 127) << 23) : Floats{};
 }
 
-FD_INLINE Floats silu(Floats x) { return x / (1.f + exp(-larger(x, splat(-88.f)))); }
+FD_INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (1.f + exp(-larger(gate, splat(-88.f)))); }
+FD_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
 FD_INLINE float to_float(Bf16 value) {
   const uint32_t bits = uint32_t(value) << 16;

@@ -15,6 +15,7 @@ from fastdeploy_lite.engine.sched.pace import Pace
 from fastdeploy_lite.engine.sched.placement import Placement
 from fastdeploy_lite.engine.sched.prompt_scores import PromptScores
 from fastdeploy_lite.engine.sched.queue import Queue
+from fastdeploy_lite.engine.sched.snapshots import Snapshots
 from fastdeploy_lite.request import (
     EngineStats,
     Finish,
@@ -38,8 +39,10 @@ class ResourceManagerV1:
         lessor: Lessor | None = None,
         puller: Puller | None = None,
         sits_out: Callable[[int], bool] = lambda _: False,
+        num_snapshots: int = 0,
     ) -> None:
-        """A prefill node has a `lessor`, and a decode node a `puller`. `sits_out` takes a request's id."""
+        """A prefill node has a `lessor`, and a decode node a `puller`. `sits_out` takes a request's id. Only
+        a model with recurrent layers has snapshots."""
         self._config = config
         self._lessor = lessor
         self._puller = puller
@@ -47,6 +50,7 @@ class ResourceManagerV1:
         self._recomputes = config.splitwise_role != "decode"
         self.pool = BlockPool(num_blocks)
         self._placement = Placement(config, self.pool)
+        self.snapshots = Snapshots(config, num_snapshots, self._placement) if num_snapshots else None
         self.waiting = Queue()
         self.running: dict[int, Sequence] = {}  # oldest first
         self.pace = Pace()
@@ -80,11 +84,14 @@ class ResourceManagerV1:
     def decline(self, request: Request) -> None:
         """Tells the prefill node that a request which was never admitted will not pull its blocks."""
         if self._puller and request.pull:
-            self._puller.start(request.pull, [], [], release=request.ends_lease)
+            self._puller.start(request.pull, {}, release=request.ends_lease)
 
     def schedule(self) -> list[Chunk]:
         while self._lessor is not None and self._lessor.returned:
-            self.pool.release(self._lessor.returned.popleft())
+            blocks, snapshots = self._lessor.returned.popleft()
+            self.pool.release(blocks)
+            if self.snapshots:
+                self.snapshots.pool.release(snapshots)
         if self._puller and self.waiting:
             self._puller.renew(lambda: {each.request.pull for each in self.waiting.firsts()})
         self.is_unchanged = True
@@ -110,7 +117,7 @@ class ResourceManagerV1:
         return (
             is_steady
             and all(chunk.decodes and chunk.sequence.tokens_left > 1 for chunk in chunks)
-            and all(self._placement.extend(chunk.sequence, chunk.end + 1) for chunk in chunks)
+            and all(self._make_room(chunk.sequence, chunk.end + 1) for chunk in chunks)
         )
 
     def plan(self, chunks: list[Chunk], mask_of: Callable[[int], Mask], now: float) -> StepPlan:
@@ -131,12 +138,13 @@ class ResourceManagerV1:
     def lend(self, sequence: Sequence) -> bool:
         """Finds a position for one more draft token until `commit`. A draft preempts nobody."""
         self._borrowers.add(sequence)
-        return self._placement.extend(sequence, len(sequence.tokens) + len(sequence.drafts) + 1)
+        return self._make_room(sequence, len(sequence.tokens) + len(sequence.drafts) + 1)
 
     def commit(self, result: StepResult) -> list[TokenOutput]:
         """Returns the outputs, and the failure of any request that a decode node has preempted."""
         for request_id, scores in result.prompt_scores.items():
             self._scores.get(request_id, []).extend(scores)
+        finished = []
         for output in result.outputs:
             sequence = self.running.get(output.request_id)
             if sequence is None:  # aborted during the step
@@ -151,8 +159,12 @@ class ResourceManagerV1:
                 self._stats.accepted_drafts += 1
             sequence.tokens.append(output.token)
             if output.finish:
-                self._lease_out(sequence)
-                self._vacate(sequence)
+                finished.append(sequence)
+        if self.snapshots:
+            self.snapshots.commit(self.running.values())
+        for sequence in finished:
+            self._lease_out(sequence)
+            self._vacate(sequence)
         while self._borrowers:
             sequence = self._borrowers.pop()
             self._stats.drafts += len(sequence.drafts)
@@ -259,8 +271,16 @@ class ResourceManagerV1:
             chunk, sequence.slot_filled = Chunk(sequence, start, start, not sequence.slot_filled), True
         end = min(known, chunk.end + tokens)
         self._budget -= end - chunk.end
+        if self.snapshots:
+            self.snapshots.reserve(sequence, sequence.computed, end)
         self._placement.advance(sequence, end)
         self._chunks[sequence] = Chunk(sequence, chunk.start, end, chunk.admitted)
+
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
+        """For a row whose token is not yet known."""
+        if self.snapshots:
+            self.snapshots.reserve(sequence, end - 1, end)
+        return self._placement.extend(sequence, end)
 
     def _reusable(self, sequence: Sequence) -> int:
         """A hit yields no logits, so it stops short of the first position whose logits are needed."""
@@ -277,7 +297,10 @@ class ResourceManagerV1:
         ):
             return None
         hits = self._placement.hits(sequence, most := self._reusable(sequence))
-        return None if len(hits) < most and self._placement.is_coming(sequence, len(hits), running) else hits
+        if len(hits) < most and self._placement.is_coming(sequence, len(hits), running):
+            return None
+        usable = self.snapshots.usable(sequence, len(hits)) if self.snapshots else len(hits)
+        return None if usable is None else hits[:usable]
 
     def _has_room(self, sequence: Sequence, hits: list[int], blocked: Sequence | None) -> bool:
         """It may pass one that waits for blocks, if that will still fit when those before it have ended."""
@@ -293,8 +316,10 @@ class ResourceManagerV1:
     def _admit(self, sequence: Sequence, hits: list[int]) -> None:
         """Takes blocks for every known token at once, so a prompt that starts can also finish."""
         request, missing = sequence.request, range(len(hits), self._reusable(sequence))
-        self._placement.extend(sequence, len(sequence.tokens), hits)
         sequence.computed = len(hits) * self._config.block_size
+        if self.snapshots:
+            self.snapshots.admit(sequence, len(self._placement.hits(sequence, missing.stop)))
+        self._placement.extend(sequence, len(sequence.tokens), hits)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             sequence.tokens = sequence.tokens.copy()  # choices share their prompt for as long as they wait
@@ -303,13 +328,18 @@ class ResourceManagerV1:
         self.running[request.id] = sequence
         self._shares.count(sequence, 1)
         if self._puller and request.pull:
-            hashes = self._placement.hashes(sequence, missing.start, missing.stop)
-            blocks = sequence.blocks[missing.start : missing.stop].tolist()
+            blocks, snapshot = self._named_blocks(sequence, missing), None
+            if self.snapshots and blocks:
+                snapshot = self.snapshots.reserve_at(sequence, missing.stop * self._config.block_size)
             self._pulls[sequence] = self._puller.start(
-                request.pull, hashes, blocks, release=request.ends_lease
+                request.pull, blocks, snapshot, release=request.ends_lease
             )
         elif self._puller:
             self._stats.missed_blocks += len(missing)
+
+    def _named_blocks(self, sequence: Sequence, indices: range) -> dict[bytes, int]:
+        hashes = self._placement.hashes(sequence, indices.start, indices.stop)
+        return dict(zip(hashes, sequence.blocks[indices.start : indices.stop], strict=True))
 
     def _is_ready(self, sequence: Sequence) -> bool:
         """Not while its blocks are on their way, or its grammar is out of time."""
@@ -322,6 +352,8 @@ class ResourceManagerV1:
             self._stats.failed_pulls += pull.count < len(pull.blocks)
             self._stats.pull_seconds += pull.seconds if pull.count else 0
             self._placement.advance(sequence, sequence.computed + pull.count * self._config.block_size)
+            if self.snapshots and pull.count:
+                self.snapshots.start_from_pulled(sequence)
         return sequence.slot >= 0 and not self._sits_out(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -334,8 +366,13 @@ class ResourceManagerV1:
     def _lease_out(self, sequence: Sequence) -> None:
         full = len(sequence.request.prompt) // self._config.block_size
         if self._lessor is not None and sequence.request.lease and full:
-            held = self.pool.acquire(sequence.blocks[:full], 0) or []
-            self._lessor.grant(sequence.request.lease, self._placement.hashes(sequence, 0, full), held)
+            self.pool.acquire(sequence.blocks[:full], 0)
+            snapshots = {}
+            if self.snapshots:
+                end = self.snapshots.prompt_end(sequence)
+                if (held := self.snapshots.hold(sequence, end)) is not None:
+                    snapshots[self.snapshots.digest(sequence, end)] = held
+            self._lessor.grant(sequence.request.lease, self._named_blocks(sequence, range(full)), snapshots)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
@@ -355,5 +392,7 @@ class ResourceManagerV1:
         self.is_unchanged = False
         self._shares.count(sequence, -1)
         self._free_slots.append(sequence.slot)
+        if self.snapshots:
+            self.snapshots.vacate(sequence)
         sequence.slot, sequence.computed = -1, 0
         self._placement.trim(sequence)

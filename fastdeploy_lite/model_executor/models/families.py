@@ -1,30 +1,55 @@
 """Model families as data: what differs between them, and the shape that a config.json describes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+from msgspec import Meta
 
 from fastdeploy_lite.config import Positive
 from fastdeploy_lite.errors import StartupError, startup_step
+from fastdeploy_lite.layout_header import CONSTANTS
 from fastdeploy_lite.model_executor.checkpoint_json import Json, read_json, without_nulls
 from fastdeploy_lite.model_executor.models.rope import Rope
 from fastdeploy_lite.model_executor.models.vision_config import (
     ErnieVision,
     Idefics3Vision,
+    Placed,
     flatten_ernie,
     flatten_idefics3,
 )
 
+StateSide = Annotated[int, Meta(ge=1, le=CONSTANTS["kMostStateDim"], multiple_of=CONSTANTS["kStateColumns"])]
+
+
+class LayerSpec(msgspec.Struct, frozen=True):
+    mixer: Literal["full_attention", "linear_attention"]  # the second is a gated delta rule
+    rotates: bool = True
+    has_experts: bool = False
+
+
+class DeltaRule(msgspec.Struct, frozen=True):
+    """The fields have config.json's names."""
+
+    linear_num_key_heads: Positive = 16
+    linear_num_value_heads: Positive = 32
+    linear_key_head_dim: StateSide = 128
+    linear_value_head_dim: StateSide = 128
+    linear_conv_kernel_dim: Annotated[int, Meta(ge=2, le=8)] = 4
+
+    def __post_init__(self) -> None:
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+
 
 class Experts(msgspec.Struct, frozen=True):
-    layers: list[bool]
     count: Positive
     chosen: Positive
     inner_size: Positive
     shared: int = 0  # further ones, which every token takes
+    gates_shared: bool = False  # the router also weighs those
     normalize: bool = True  # the chosen ones' weights sum to 1
     selection_bias: bool = False
     vision_inner_size: Positive | None = None  # with it, images choose among as many experts of their own
@@ -42,10 +67,17 @@ class ModelConfig(msgspec.Struct, frozen=True):
     rms_norm_eps: float
     tie_word_embeddings: bool
     rope: Rope
-    rope_layers: list[bool]
+    rotary_dim: Annotated[int, Meta(ge=2, multiple_of=2)]  # the first dimensions of a head, which RoPE turns
+    layers: list[LayerSpec]
     experts: Experts | None
+    delta_rule: DeltaRule | None
     family: str
     vision: Idefics3Vision | ErnieVision | None = None
+
+    @property
+    def placed(self) -> Placed | None:
+        """Its vision, if that gives each row a place for RoPE in several dimensions."""
+        return self.vision if isinstance(self.vision, Placed) else None
 
 
 def _ernie_experts(given: Json) -> Json:
@@ -93,18 +125,49 @@ def _qwen_experts(given: Json) -> Json:
     }
 
 
+def _qwen3_5_experts(given: Json) -> Json:
+    shared, rest = divmod(given["shared_expert_intermediate_size"], given["moe_intermediate_size"])
+    if rest:
+        raise ValueError("a shared expert whose size is no multiple of the others' is not implemented")
+    return _qwen_experts(given) | {"shared": shared, "gates_shared": bool(shared), "normalize": True}
+
+
+class MtpNames(NamedTuple):
+    """Where a checkpoint keeps its head for multi-token prediction."""
+
+    prefix: str | None  # None for the decoder's
+    embedding_norm: str
+    hidden_norm: str
+    fusion: str
+    layer: str
+
+
 @dataclass(frozen=True, slots=True)
 class Family:
     defaults: Json = field(default_factory=dict)  # for what config.json leaves out
     qkv_bias: bool = False
     qk_norm: bool = False
     adjacent_rope: bool = False  # RoPE turns dimensions 2i and 2i + 1 together, not i and i + half
+    centered_norms: bool = False  # a norm's scale is stored less 1
+    gated_attention: bool = False  # each query head is followed by a gate for its output
+    hybrid: bool = False  # has delta-rule layers, and may turn only part of a head
+    mtp: MtpNames | None = None
     experts: Callable[[Json], Json] | None = None
     vision: Callable[[Json, Json], Json] | None = None  # from config.json and the image processor's options
 
 
 DEFAULTS = {"rope_theta": 10_000, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
 _ERNIE = {"rope_theta": 500_000, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+_ERNIE_MTP = MtpNames(None, "mtp_emb_norm.0", "mtp_hidden_norm.0", "mtp_linear_proj.0", "mtp_block.0")
+_QWEN3_5 = Family(
+    {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4},
+    qk_norm=True,
+    centered_norms=True,
+    gated_attention=True,
+    hybrid=True,
+    mtp=MtpNames("mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0"),
+)
+_QWEN3_5_MOE = replace(_QWEN3_5, experts=_qwen3_5_experts)
 FAMILIES = {
     "LlamaForCausalLM": Family(),
     "SmolLM3ForCausalLM": Family(
@@ -114,9 +177,11 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family(qkv_bias=True),
     "Qwen3ForCausalLM": Family({"head_dim": 128}, qk_norm=True),
     "Qwen3MoeForCausalLM": Family(qk_norm=True, experts=_qwen_experts),
+    "Qwen3_5ForCausalLM": _QWEN3_5,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
     "Ernie4_5ForCausalLM": Family(_ERNIE | {"head_dim": 128}, adjacent_rope=True),
     "Ernie4_5_ForCausalLM": Family(_ERNIE, adjacent_rope=True),
-    "Ernie4_5_MoeForCausalLM": Family(_ERNIE, adjacent_rope=True, experts=_ernie_experts),
+    "Ernie4_5_MoeForCausalLM": Family(_ERNIE, adjacent_rope=True, experts=_ernie_experts, mtp=_ERNIE_MTP),
     **dict.fromkeys(
         ["Ernie4_5_VLMoeForConditionalGeneration", "Ernie4_5_VL_MoeForConditionalGeneration"],
         Family(_ERNIE, adjacent_rope=True, experts=_ernie_vl_experts, vision=flatten_ernie),
@@ -134,6 +199,9 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "llama3", "yarn"),
     "partial_rotary_factor": (1,),
     "moe_gate_act": ("softmax",),
+    "attn_output_gate": (True,),
+    "output_gate_type": ("swish", "silu"),
+    "mtp_use_dedicated_embeddings": (False,),
 }
 
 
@@ -173,7 +241,8 @@ def read_model_config(folder: Path) -> ModelConfig:
         ):
             given.pop("quantization_config", None)
         for option, values in IMPLEMENTED.items():
-            if option in given and given[option] not in values:
+            is_free = family.hybrid and option == "partial_rotary_factor"
+            if option in given and given[option] not in values and not is_free:
                 raise StartupError(
                     f"config.json sets {option} to {given[option]!r}, which is not implemented."
                 )
@@ -192,24 +261,46 @@ def read_model_config(folder: Path) -> ModelConfig:
     return config
 
 
+def _layers(given: Json, family: Family, experts: Json | None) -> list[Json]:
+    count = given["num_hidden_layers"]
+
+    def each(listed: str, interval: int | None, usual: object, last: object) -> list[Any]:
+        """An option lists every layer, or else the last layer of each interval stands out."""
+        if not interval:
+            return [usual] * count
+        values = given.get(listed) or [usual if (layer + 1) % interval else last for layer in range(count)]
+        if len(values) < count:
+            raise ValueError(f"{listed} has {len(values)} entries for {count} layers")
+        return values[:count]
+
+    mixers = ["full_attention"] * count
+    if family.hybrid:
+        mixers = each("layer_types", given["full_attention_interval"], "linear_attention", "full_attention")
+        if "full_attention" not in mixers:
+            raise ValueError("a model without any layer of full attention is not implemented")
+    rotates = each("no_rope_layers", given.get("no_rope_layer_interval"), 1, 0)  # despite its name, 1 is RoPE
+    sparse = experts["layers"] if experts else [False] * count
+    return [{"mixer": mixers[i], "rotates": bool(rotates[i]), "has_experts": sparse[i]} for i in range(count)]
+
+
 def _derived(given: Json, family: Family) -> Json:
-    heads, layers, length = (
-        given["num_attention_heads"],
-        given["num_hidden_layers"],
-        given["max_position_embeddings"],
-    )
-    rope_layers = [True] * layers
-    if interval := given.get("no_rope_layer_interval"):
-        flags = given.get("no_rope_layers") or [(layer + 1) % interval for layer in range(layers)]
-        rope_layers = [bool(flags[layer]) for layer in range(layers)]  # despite its name, 1 means RoPE
-    given = {"original_max_position_embeddings": length} | given
+    heads, length = given["num_attention_heads"], given["max_position_embeddings"]
+    given = {
+        "original_max_position_embeddings": length,
+        "num_key_value_heads": heads,
+        "head_dim": given["hidden_size"] // heads,
+    } | given
     if given["rope_type"] == "yarn":
         # Qwen's instructions for long contexts add the scaling and leave the length as it was.
         length = max(length, int(given["factor"] * given["original_max_position_embeddings"]))
-    derived = {
+    experts = family.experts(given) if family.experts else None
+    if experts and all(experts["layers"]):
+        given.setdefault("intermediate_size", experts["inner_size"])
+    return given | {
         "max_position_embeddings": length,
         "rope": given,
-        "rope_layers": rope_layers,
-        "experts": family.experts and family.experts(given),
+        "rotary_dim": int(given["head_dim"] * min(given.get("partial_rotary_factor", 1), 1)),
+        "layers": _layers(given, family, experts),
+        "experts": experts,
+        "delta_rule": given if family.hybrid else None,
     }
-    return {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads} | given | derived

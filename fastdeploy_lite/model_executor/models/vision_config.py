@@ -71,6 +71,9 @@ class ErnieVision(Vision, frozen=True, kw_only=True):
         return size[0] // self.token_side, size[1] // self.token_side
 
 
+Placed = ErnieVision
+
+
 def _picked(entries: Json, *same: str, **renamed: str) -> Json:
     names = dict(zip(same, same, strict=True)) | renamed
     return without_nulls({ours: entries.get(theirs) for ours, theirs in names.items()})

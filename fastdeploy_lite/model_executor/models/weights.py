@@ -28,6 +28,14 @@ def _prefix_of(checkpoint: Checkpoint, prefixes: Sequence[str], name: str) -> st
     return next((prefix for prefix in prefixes if f"{prefix}.{name}" in checkpoint), prefixes[0])
 
 
+def _head_order(config: ModelConfig) -> NDArray[np.integer]:
+    """Scores are the same for any order of a head's dimensions, so one kind of RoPE serves all: this order
+    puts those that turn together half a head apart."""
+    turned, still = np.split(np.arange(config.head_dim), [config.rotary_dim])
+    pairs = turned.reshape(-1, 2).T if FAMILIES[config.family].adjacent_rope else turned.reshape(2, -1)
+    return np.concatenate([pairs, still.reshape(2, -1)], 1).ravel()
+
+
 class Tensors:
     """Those under one prefix. Every matrix comes as [outputs, inputs]."""
 
@@ -61,19 +69,27 @@ class Tensors:
 class Weights(Tensors):
     """The decoder's. Names are transformers', without the prefix."""
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, _prefix_of(checkpoint, DECODER_PREFIXES, "norm.weight"))
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, prefix: str | None = None) -> None:
+        super().__init__(checkpoint, prefix or _prefix_of(checkpoint, DECODER_PREFIXES, "norm.weight"))
         self._config = config
+        self._family = FAMILIES[config.family]
+        self._head_order = _head_order(config)
+
+    def norm(self, name: str, size: int) -> NDArray[np.float32]:
+        return self.vector(f"{name}.weight", size) + np.float32(self._family.centered_norms)
 
     def embedding(self) -> Bf16:
         name = f"{self._prefix}.embed_tokens.weight"
         return self._checkpoint.bf16(name, self._config.vocab_size, self._config.hidden_size)
 
     def head(self) -> Bf16:
+        if self._config.tie_word_embeddings:
+            return self.embedding()
         return self._matrix("lm_head.weight", self._config.vocab_size, self._config.hidden_size)
 
     def qkv(self, attention: str) -> list[Bf16]:
-        hidden, sizes = self._config.hidden_size, self._qkv_sizes()
+        """Queries, keys and values, and then any gates for the outputs."""
+        hidden, head_dim, sizes = self._config.hidden_size, self._config.head_dim, self._qkv_sizes()
         if f"{attention}.qkv_proj.weight" in self:
             parts = self._split_qkv(self.linear(f"{attention}.qkv_proj", sum(sizes), hidden))
         else:
@@ -81,11 +97,17 @@ class Weights(Tensors):
                 self.linear(f"{attention}.{name}_proj", size, hidden)
                 for name, size in zip("qkv", sizes, strict=True)
             ]
-        if FAMILIES[self._config.family].adjacent_rope:
-            # Scores are the same for any order of a head's dimensions, so one kind of RoPE serves all.
-            pairs = (part.reshape(-1, self._config.head_dim // 2, 2, hidden) for part in parts[:2])
-            parts[:2] = [part.swapaxes(1, 2).reshape(-1, hidden) for part in pairs]
+        if self._family.gated_attention:
+            both = parts[0].reshape(-1, 2, head_dim, hidden)
+            parts = [both[:, 0], *parts[1:], both[:, 1].reshape(-1, hidden)]
+        if self._family.gated_attention or (np.diff(self._head_order) != 1).any():
+            heads = (part.reshape(-1, head_dim, hidden) for part in parts[:2])
+            parts[:2] = [part.take(self._head_order, 1).reshape(-1, hidden) for part in heads]
         return parts
+
+    def head_norms(self, attention: str) -> NDArray[np.float32]:
+        scales = (self.norm(f"{attention}.{part}_norm", self._config.head_dim) for part in "qk")
+        return np.concatenate([scale[self._head_order] for scale in scales])
 
     def qkv_bias(self, attention: str) -> NDArray[np.float32]:
         sizes = self._qkv_sizes()
@@ -113,34 +135,49 @@ class Weights(Tensors):
         """Baidu numbers the vision experts after those for text, and gives their router the name weight_1."""
         count, hidden, banks = experts.count, self._config.hidden_size, 2 if experts.vision_inner_size else 1
         inner = (vision and experts.vision_inner_size) or experts.inner_size
-        if f"{mlp}.text_moe.gate.weight" in self:
-            return self._stacked(f"{mlp}.{'vision' if vision else 'text'}_moe", count, inner)
+        if f"{mlp}.text_moe.gate.weight" in self:  # as transformers holds ERNIE-VL's experts in memory
+            bank = f"{mlp}.{'vision' if vision else 'text'}_moe"
+            bias = self.vector(f"{bank}.gate.moe_statics.e_score_correction_bias", 1, count)[0]
+            return Routed(
+                self.vector(f"{bank}.gate.weight", count, hidden),
+                bias,
+                self._experts(bank, range(count), inner),
+            )
         router = f"{mlp}.gate.weight_1" if vision else f"{mlp}.gate.weight"
         # ERNIE-VL's routers are [inputs, outputs] in its -PT checkpoints too.
         if self._transposed or banks > 1:
             gates = np.ascontiguousarray(self.vector(router, hidden, count).T)
         else:
             gates = self.vector(router, count, hidden)
+        if experts.gates_shared:
+            gates = np.concatenate([gates, self.vector(f"{mlp}.shared_expert_gate.weight", 1, hidden)])
         bias = np.zeros(count, np.float32)
         if experts.selection_bias:
             bias = self.vector(f"{mlp}.moe_statics.e_score_correction_bias", banks, count)[int(vision)]
-        first = count * vision
-        return Routed(gates, bias, [self.mlp(f"{mlp}.experts.{first + i}", inner) for i in range(count)])
+        return Routed(gates, bias, self._experts(mlp, range(count * vision, count * (vision + 1)), inner))
 
-    def _stacked(self, bank: str, count: int, inner: int) -> Routed:
-        """As transformers holds ERNIE-VL's experts in memory."""
+    def shared(self, mlp: str, experts: Experts) -> list[Mlp]:
+        """They are stored as one wide MLP, which is the sum of its slices."""
+        if not experts.shared:
+            return []
+        inner, name = experts.inner_size, "shared_expert" if experts.gates_shared else "shared_experts"
+        gate, up, down = self.mlp(f"{mlp}.{name}", inner * experts.shared)
+        cuts = [slice(first, first + inner) for first in range(0, len(gate), inner)]
+        return [(gate[cut], up[cut], np.ascontiguousarray(down[:, cut])) for cut in cuts]
+
+    def _experts(self, bank: str, numbers: range, inner: int) -> list[Mlp]:
+        """They have their own tensors, or two for all."""
+        if f"{bank}.experts.gate_up_proj" not in self:
+            return [self.mlp(f"{bank}.experts.{number}", inner) for number in numbers]
         hidden, experts = self._config.hidden_size, f"{self._prefix}.{bank}.experts"
-        gate_ups = self._checkpoint.bf16(f"{experts}.gate_up_proj", count, 2 * inner, hidden)
-        downs = self._checkpoint.bf16(f"{experts}.down_proj", count, hidden, inner)
-        return Routed(
-            self.vector(f"{bank}.gate.weight", count, hidden),
-            self.vector(f"{bank}.gate.moe_statics.e_score_correction_bias", 1, count)[0],
-            [(both[:inner], both[inner:], down) for both, down in zip(gate_ups, downs, strict=True)],
-        )
+        gate_ups = self._checkpoint.bf16(f"{experts}.gate_up_proj", len(numbers), 2 * inner, hidden)
+        downs = self._checkpoint.bf16(f"{experts}.down_proj", len(numbers), hidden, inner)
+        return [(both[:inner], both[inner:], down) for both, down in zip(gate_ups, downs, strict=True)]
 
     def _qkv_sizes(self) -> tuple[int, int, int]:
         keys = self._config.num_key_value_heads * self._config.head_dim
-        return self._config.num_attention_heads * self._config.head_dim, keys, keys
+        queries = self._config.num_attention_heads * self._config.head_dim
+        return queries * (2 if self._family.gated_attention else 1), keys, keys
 
     def _split_qkv(self, fused: NDArray[np.generic]) -> list[NDArray[Any]]:
         """ERNIE has all queries, all keys, all values. PaddleNLP has those of each KV head in turn."""

@@ -25,19 +25,25 @@ class Batch(NamedTuple):
     lone_rows: int  # how many rows at the start have few neighbours in their sequence
     places: Records | None = None  # of PLACE, one for each row, where RoPE has several axes
     has_vision: bool = False  # some place is part of an image
+    state_rows: Records | None = None  # of STATE_ROW, one for each row, where there are recurrent layers
 
 
 def make_batch(
     device: Device, *sequences: tuple[Sequence[int], int, Sequence[int]], lone_rows: int = 0
 ) -> Batch:
-    """Each sequence is its tokens, their first position, and its blocks."""
+    """Each sequence is its tokens, their first position, and its blocks. The nth has the nth state."""
     rows: list[tuple[int, int, int]] = []
+    states: list[tuple[int, int, int, int]] = []
     blocks: list[int] = []
-    for tokens, start, own in sequences:
+    for state, (tokens, start, own) in enumerate(sequences):
+        states += [(state, start + len(tokens) - 1, layout.NO_SNAPSHOT, layout.NO_SNAPSHOT)] * len(tokens)
         rows += [(token, start + i, len(blocks)) for i, token in enumerate(tokens)]
         blocks.extend(own)
     arrays = np.array(rows, layout.ROW), np.array(blocks, layout.INDEX)
-    return Batch(Records.of(device, arrays[0]), Records.of(device, arrays[1]), lone_rows)
+    state_rows = Records.of(device, np.array(states, layout.STATE_ROW))
+    return Batch(
+        Records.of(device, arrays[0]), Records.of(device, arrays[1]), lone_rows, state_rows=state_rows
+    )
 
 
 def with_places(device: Device, batch: Batch, places: Sequence[tuple[int, int, int, int]]) -> Batch:
@@ -72,6 +78,42 @@ class AttentionShape(NamedTuple):
         return 2 * 2 * self.kv_heads * self.block_size * self.head_dim
 
 
+class DeltaShape(NamedTuple):
+    """Of a gated delta-rule layer. custom_ops/common/delta_rule.h explains its state."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of its convolution
+    pending: int = 1  # the most rows of a sequence that may be computed again
+
+    @property
+    def outputs(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.outputs
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return 4 * (self.outputs * self.key_dim + (self.taps - 1) * self.channels)
+
+    @property
+    def state_bytes(self) -> int:
+        padding = CONSTANTS["kStatePadding"]
+        updates = padding + self.pending * (self.key_dim + self.value_dim + padding)
+        return self.snapshot_bytes + 4 * (self.pending * self.channels + self.value_heads * updates)
+
+
+class States(NamedTuple):
+    """A recurrent layer's cache."""
+
+    live: Any  # one for each running sequence
+    snapshots: Any
+
+
 class Norm(NamedTuple):
     scale: Vector  # project_qkv takes None for no norm
     epsilon: float
@@ -84,11 +126,17 @@ class Qkv(NamedTuple):
     head_norms: Vector = None  # RMSNorm's scales for a query head, then for a key head
 
 
+class DeltaWeights(NamedTuple):
+    filter: Activation  # [taps, channels]
+    rates: Vector  # each head's rate of decay, and then each head's bias for its time step
+    norm: Norm  # of each head's output
+
+
 class Router(NamedTuple):
-    gates: Activation  # [experts, hidden], in fp32
+    gates: Activation  # [experts, hidden], in fp32. A further row weighs the shared experts, by its sigmoid
     bias: Vector  # steers the choice, but not the weights
     chosen: int
-    shared: int  # experts after the routed ones, which every token takes with weight 1
+    shared: int  # experts after the routed ones, which every token takes
     normalize: bool
 
 
@@ -123,6 +171,10 @@ class Ops(Protocol):
 
     def cache(self, shape: AttentionShape, blocks: int) -> Cache: ...
 
+    def states(self, shape: DeltaShape, live: int, snapshots: int) -> States: ...
+
+    def hidden_cache(self, width: int, block_size: int, blocks: int) -> Cache: ...
+
     def embed(self, batch: Batch, embedding: Weight) -> Activation: ...
 
     def rotation(
@@ -148,14 +200,51 @@ class Ops(Protocol):
         """Caches the keys and values, and returns rows that start with the queries."""
 
     def attend(
-        self, batch: Batch, shape: AttentionShape, cache: Cache, qkv: Activation, *, causal: bool = True
-    ) -> Activation: ...
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Cache,
+        qkv: Activation,
+        *,
+        causal: bool = True,
+        skip_first: bool = False,
+    ) -> Activation:
+        """With `skip_first`, no row is at position 0 or sees it."""
+
+    def delta_rule(
+        self,
+        batch: Batch,
+        shape: DeltaShape,
+        states: States,
+        projected: Activation,
+        controls: Activation,
+        weights: DeltaWeights,
+    ) -> Activation:
+        """`projected` has queries, keys, values and output gates; `controls` strengths and time steps."""
+
+    def gate(self, batch: Batch, values: Activation, gates: Activation) -> Activation:
+        """Multiplies by their sigmoids."""
+
+    def keep_hidden(
+        self, batch: Batch, block_size: int, cache: Cache, hidden: Activation, norm: Norm
+    ) -> None: ...
+
+    def recall_hidden(self, batch: Batch, block_size: int, cache: Cache) -> Activation:
+        """What was kept at the position before each row's, or zeros at position 0."""
 
     def add_projection(
-        self, batch: Batch, hidden: Activation, values: Activation, projection: Weight
+        self,
+        batch: Batch,
+        hidden: Activation,
+        values: Activation,
+        projection: Weight,
+        norm: Norm | None = None,
     ) -> Activation: ...
 
-    def project(self, batch: Batch, values: Activation, projection: Weight) -> Activation: ...
+    def project(
+        self, batch: Batch, values: Activation, projection: Weight, norm: Norm | None = None
+    ) -> Activation:
+        """Leaves its `values` alone, and the last results of other widths."""
 
     def layer_norm(self, batch: Batch, values: Activation, norm: Norm, shift: Vector) -> Activation: ...
 

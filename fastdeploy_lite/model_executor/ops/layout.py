@@ -8,6 +8,7 @@ from fastdeploy_lite.layout_header import CONSTANTS, STRUCTS
 
 NO_TOKEN = CONSTANTS["kNoToken"]
 NO_MASK, SETTLED, PUT_OFF = CONSTANTS["kNoMask"], CONSTANTS["kSettled"], CONSTANTS["kPutOff"]
+NO_SNAPSHOT = CONSTANTS["kNoSnapshot"]
 GATE_RUN = CONSTANTS["kGateRun"]
 STACK_UNIT = CONSTANTS["kStackUnit"]
 JOINED, GATED, STACKED = CONSTANTS["kJoined"], CONSTANTS["kGated"], CONSTANTS["kStacked"]
@@ -23,6 +24,7 @@ def record(struct: str) -> np.dtype[Any]:
 
 INDEX = np.dtype("i4")
 ROW = record("Row")
+STATE_ROW = record("StateRow")
 PLACE = record("Place")
 PICK = record("Pick")
 INTERRUPTION = record("Interruption")

@@ -12,10 +12,13 @@ from fastdeploy_lite.model_executor.ops.device import Bf16, Buffer, Device, Reco
 from fastdeploy_lite.model_executor.ops.interface import (
     AttentionShape,
     Batch,
+    DeltaShape,
+    DeltaWeights,
     Gelu,
     Norm,
     Qkv,
     Router,
+    States,
     VisionExperts,
 )
 from fastdeploy_lite.model_executor.ops.layout import GATE_RUN, GATED, JOINED, STACK_UNIT, STACKED
@@ -70,6 +73,14 @@ class NativeOps:
     def cache(self, shape: AttentionShape, blocks: int) -> Buffer:
         return self._reserved(blocks, shape.block_bytes)
 
+    def states(self, shape: DeltaShape, live: int, snapshots: int) -> States:
+        return States(
+            self._reserved(live, shape.state_bytes), self._reserved(snapshots, shape.snapshot_bytes)
+        )
+
+    def hidden_cache(self, width: int, block_size: int, blocks: int) -> Buffer:
+        return self._reserved(blocks, 2 * block_size * width)
+
     def embed(self, batch: Batch, embedding: PackedWeight) -> Buffer:
         hidden = self._output("hidden", embedding.inputs)
         self._kernels.embed(batch.rows.count, batch.rows.buffer, *_weight(embedding), hidden)
@@ -115,23 +126,65 @@ class NativeOps:
         return qkv
 
     def attend(
-        self, batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer, *, causal: bool = True
+        self,
+        batch: Batch,
+        shape: AttentionShape,
+        cache: Buffer,
+        qkv: Buffer,
+        *,
+        causal: bool = True,
+        skip_first: bool = False,
     ) -> Buffer:
         context = self._output("context", shape.heads * shape.head_dim)
-        self._kernels.attend(*_paged_attention(batch, shape, cache, qkv), causal, batch.lone_rows, context)
+        self._kernels.attend(
+            *_paged_attention(batch, shape, cache, qkv), causal, skip_first, batch.lone_rows, context
+        )
         return context
 
-    def add_projection(
-        self, batch: Batch, hidden: Buffer, values: Buffer, projection: PackedWeight
+    def delta_rule(
+        self,
+        batch: Batch,
+        shape: DeltaShape,
+        states: States,
+        projected: Buffer,
+        controls: Buffer,
+        weights: DeltaWeights,
     ) -> Buffer:
-        self._kernels.project(batch.rows.count, *_weight(projection), values, hidden, True)
+        assert batch.state_rows
+        context = self._output("context", shape.outputs)
+        self._kernels.delta_rule(
+            *(batch.rows.count, batch.rows.buffer, batch.state_rows.buffer),
+            *(shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim, shape.taps, shape.pending),
+            *(states.live, states.snapshots, projected, controls),
+            *(weights.filter, weights.rates, *_norm(weights.norm), context),
+        )
+        return context
+
+    def gate(self, batch: Batch, values: Buffer, gates: Buffer) -> Buffer:
+        self._kernels.gate(batch.rows.count, values, gates)
+        return values
+
+    def keep_hidden(self, batch: Batch, block_size: int, cache: Buffer, hidden: Buffer, norm: Norm) -> None:
+        self._kernels.keep_hidden(*_paging(batch), block_size, hidden, cache, *_norm(norm))
+
+    def recall_hidden(self, batch: Batch, block_size: int, cache: Buffer) -> Buffer:
+        hidden = self._output("recalled", cache.shape[1] // (2 * block_size))
+        self._kernels.recall_hidden(*_paging(batch), block_size, hidden, cache)
         return hidden
 
-    def project(self, batch: Batch, values: Buffer, projection: PackedWeight) -> Buffer:
+    def add_projection(
+        self, batch: Batch, hidden: Buffer, values: Buffer, projection: PackedWeight, norm: Norm | None = None
+    ) -> Buffer:
+        self._kernels.project(batch.rows.count, *_weight(projection), values, hidden, True, *_norm(norm))
+        return hidden
+
+    def project(
+        self, batch: Batch, values: Buffer, projection: PackedWeight, norm: Norm | None = None
+    ) -> Buffer:
         projected = self._output("projected", projection.outputs)
         if projected is values:  # a GPU would overwrite inputs that it has yet to read
             projected = self._output("projected again", projection.outputs)
-        self._kernels.project(batch.rows.count, *_weight(projection), values, projected, False)
+        self._kernels.project(batch.rows.count, *_weight(projection), values, projected, False, *_norm(norm))
         return projected
 
     def layer_norm(self, batch: Batch, values: Buffer, norm: Norm, shift: Buffer) -> Buffer:
@@ -223,14 +276,20 @@ def _weight(weight: PackedWeight) -> tuple[Buffer, int, int, int]:
     return weight.packed, weight.outputs, weight.inputs, weight.bits
 
 
+def _norm(norm: Norm | None) -> tuple[Buffer | float, ...]:
+    return (norm.scale, norm.epsilon) if norm else ()
+
+
+def _paging(batch: Batch) -> tuple[int, Buffer, Buffer]:
+    return batch.rows.count, batch.rows.buffer, batch.blocks.buffer
+
+
 def _paged_attention(
     batch: Batch, shape: AttentionShape, cache: Buffer, qkv: Buffer
 ) -> tuple[Buffer | int, ...]:
     """What `PagedAttention` reads."""
     return (
-        batch.rows.count,
-        batch.rows.buffer,
-        batch.blocks.buffer,
+        *_paging(batch),
         shape.kv_heads,
         shape.heads,
         shape.head_dim,

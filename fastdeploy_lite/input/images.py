@@ -1,45 +1,39 @@
 """Cuts a conversation's images into the tiles that a model's encoder reads."""
 
+import logging
 from abc import ABC, abstractmethod
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar
 
 import transformers
-from msgspec import Meta, Struct, convert, to_builtins
+from msgspec import to_builtins
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fastdeploy_lite.config import Config, Positive
+from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
 from fastdeploy_lite.input.media import load_image
 from fastdeploy_lite.input.tokenizer import Tokenizer
-from fastdeploy_lite.model_executor.models.vision_config import ErnieVision, Idefics3Vision, Vision
+from fastdeploy_lite.model_executor.models.image_options import (
+    Idefics3Options,
+    read_options,
+    with_pixel_limits,
+)
+from fastdeploy_lite.model_executor.models.vision_config import (
+    AnyVision,
+    ErnieVision,
+    Idefics3Vision,
+    Placed,
+    Vision,
+)
 from fastdeploy_lite.request import Tile
+
+logger = logging.getLogger(__name__)
 
 # The engine scales the pixels, so that they travel as bytes.
 UNSCALED = {"do_rescale": False, "do_normalize": False}
-
-
-class Idefics3Options(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    size: dict[Literal["longest_edge"], Annotated[int, Meta(ge=1, le=4096)]] | None = None
-    do_image_splitting: bool | None = None
-
-
-class ErnieOptions(Struct, forbid_unknown_fields=True):
-    min_pixels: Positive | None = None
-    max_pixels: Positive | None = None
-
-
-Options = TypeVar("Options", Idefics3Options, ErnieOptions)
-
-
-def _options(config: Config, kind: type[Options]) -> Options:
-    """FastDeploy's names begin with image_ or video_, and no request may have a video."""
-    given = config.mm_processor_kwargs.items()
-    with startup_step(f"--mm-processor-kwargs takes {' and '.join(kind.__struct_fields__)} for this model"):
-        return convert({k.removeprefix("image_"): v for k, v in given if not k.startswith("video_")}, kind)
 
 
 def _tile(tokens: int, values: NDArray[Any], size: tuple[int, int] | None = None) -> Tile:
@@ -99,7 +93,7 @@ class Idefics3Tiler(ImageTiler):
     def __init__(self, vision: Idefics3Vision, config: Config, tokenizer: Tokenizer, folder: Path) -> None:
         super().__init__(vision, config, tokenizer)
         self._tokens = vision.tile_tokens
-        options = to_builtins(_options(config, Idefics3Options))
+        options = to_builtins(read_options(config.mm_processor_kwargs, Idefics3Options))
         with startup_step(f"Cannot load the image processor in {folder}"):
             self._processor = transformers.Idefics3ImageProcessorPil.from_pretrained(
                 folder, do_pad=False, **UNSCALED, **options
@@ -119,35 +113,27 @@ class Idefics3Tiler(ImageTiler):
         return "".join(lines) + "\n" * bool(rows) + f"{edge}{self.WHOLE}{tile}{edge}"
 
 
-class ErnieTiler(ImageTiler):
+class GridTiler(ImageTiler):
     """One tile an image, in about its own shape."""
 
-    IMAGE = "<|IMAGE_PLACEHOLDER|>"
-    # Baidu's templates write a placeholder that is no token. Between the two tokens, no user can forge it.
-    FRAME, UNTOKENIZED = "<|IMAGE_START|>{}<|IMAGE_END|>", "<|image@placeholder|>"
     MAX_ASPECT = 200
 
-    def __init__(self, vision: ErnieVision, config: Config, tokenizer: Tokenizer) -> None:
+    def __init__(self, vision: Placed, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(vision, config, tokenizer)
-        options = _options(config, ErnieOptions)
-        most = options.max_pixels or vision.max_pixels
-        least = options.min_pixels or min(vision.min_pixels, most)
-        if not max(least, vision.token_side**2) <= most <= vision.max_pixels:
-            raise StartupError(
-                f"--mm-processor-kwargs: max_pixels must be from {max(least, vision.token_side**2):,} to "
-                f"{vision.max_pixels:,}, and min_pixels no more."
+        self._vision = limited = with_pixel_limits(vision, config.mm_processor_kwargs)
+        if limited.max_pixels < vision.max_pixels:
+            logger.info(
+                "Images are shrunk to %s pixels; max_pixels in --mm-processor-kwargs may be up to %s",
+                f"{limited.max_pixels:,}",
+                f"{vision.max_pixels:,}",
             )
-        self._vision = vision = replace(vision, min_pixels=least, max_pixels=most)
-        self._processor = transformers.Ernie4_5_VLMoeImageProcessorPil(
-            size={"shortest_edge": vision.min_pixels, "longest_edge": vision.max_pixels},
+        self._processor = transformers.Qwen2VLImageProcessorPil(
+            size={"shortest_edge": limited.min_pixels, "longest_edge": limited.max_pixels},
             patch_size=vision.patch_size,
             merge_size=vision.scale_factor,
+            temporal_patch_size=1,  # the encoder repeats the frame
             **UNSCALED,
         )
-
-    def expand(self, text: str, urls: list[str]) -> tuple[str, list[Tile]]:
-        text = text.replace(self.FRAME.format(self.UNTOKENIZED), self.FRAME.format(self.IMAGE))
-        return super().expand(text, urls)
 
     def _cut(self, image: Image) -> tuple[str, list[Tile]]:
         if max(image.size) > self.MAX_ASPECT * min(image.size):
@@ -167,9 +153,21 @@ class ErnieTiler(ImageTiler):
         )
 
 
-def tiler_for(
-    vision: Idefics3Vision | ErnieVision, config: Config, tokenizer: Tokenizer, folder: Path
-) -> ImageTiler:
-    if isinstance(vision, ErnieVision):
-        return ErnieTiler(vision, config, tokenizer)
-    return Idefics3Tiler(vision, config, tokenizer, folder)
+class QwenTiler(GridTiler):
+    IMAGE = "<|image_pad|>"
+
+
+class ErnieTiler(GridTiler):
+    IMAGE = "<|IMAGE_PLACEHOLDER|>"
+    # Baidu's templates write a placeholder that is no token. Between the two tokens, no user can forge it.
+    FRAME, UNTOKENIZED = "<|IMAGE_START|>{}<|IMAGE_END|>", "<|image@placeholder|>"
+
+    def expand(self, text: str, urls: list[str]) -> tuple[str, list[Tile]]:
+        text = text.replace(self.FRAME.format(self.UNTOKENIZED), self.FRAME.format(self.IMAGE))
+        return super().expand(text, urls)
+
+
+def tiler_for(vision: AnyVision, config: Config, tokenizer: Tokenizer, folder: Path) -> ImageTiler:
+    if isinstance(vision, Idefics3Vision):
+        return Idefics3Tiler(vision, config, tokenizer, folder)
+    return (ErnieTiler if isinstance(vision, ErnieVision) else QwenTiler)(vision, config, tokenizer)

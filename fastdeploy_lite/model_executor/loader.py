@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from fastdeploy_lite.errors import StartupError, startup_step
 from fastdeploy_lite.model_executor.checkpoint_json import read_json
 from fastdeploy_lite.model_executor.ops.device import Bf16, narrow, widen
 
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 SAMPLE_BYTES = 8192
 # Paddle stores bf16 as U16.
 DTYPES = {"BF16": np.uint16, "U16": np.uint16, "F16": np.float16, "F32": np.float32}
@@ -27,12 +28,26 @@ class _Stored(NamedTuple):
     offset: int
 
 
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
+def _weight_map(index: Path) -> dict[str, Path]:
     with startup_step(f"Cannot read {index}"):
-        return sorted({folder / name for name in read_json(index)["weight_map"].values()})
+        return {name: index.parent / file for name, file in read_json(index)["weight_map"].items()}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / INDEX
+    return sorted(set(_weight_map(index).values())) if index.exists() else [folder / SINGLE_FILE]
+
+
+def may_have_tensors(folder: Path, part: str) -> bool:
+    """With this in their names. It needs no weights on disk, and leaves a broken file to `Checkpoint`."""
+    if (index := folder / INDEX).exists():
+        return any(part in name for name in _weight_map(index))
+    try:
+        with safe_open(folder / SINGLE_FILE, "np") as file:
+            names = file.keys()
+    except (OSError, SafetensorError):
+        return True
+    return any(part in name for name in names)
 
 
 def _version(path: Path) -> tuple[int, int, int]:

@@ -12,34 +12,18 @@ from msgspec.structs import replace
 from fastdeploy_lite.errors import StartupError
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models import image_encoder
-from fastdeploy_lite.model_executor.models.decoder import Decoder
 from fastdeploy_lite.model_executor.models.families import read_model_config
-from fastdeploy_lite.model_executor.models.layers import CacheSize
-from fastdeploy_lite.model_executor.models.places import places_of
-from fastdeploy_lite.model_executor.ops.interface import make_batch, with_places
-from fastdeploy_lite.model_executor.ops.native import NativeOps
-from fastdeploy_lite.model_executor.self_check import make_picks, relative_error
-from fastdeploy_lite.request import Request, Sampling, Tile
+from fastdeploy_lite.model_executor.self_check import relative_error
+from fastdeploy_lite.request import Request, Sampling
 from tests.gpu.random_model import run_to_the_end, start_engine
-from tests.support import ernie_vl
-from tests.support.ernie_vl import END, IMAGE, START, noise, random_ernie_vl, transformers_logits
+from tests.support import ernie_vl, image_prompts
+from tests.support.ernie_vl import noise, random_ernie_vl, transformers_logits
+from tests.support.image_prompts import CHUNK, native, prompt_with
 
-CHUNK = 13
 IMAGES = [noise(56, 24), noise(16, 40, seed=1)]
 
 
-def prompt_with(images):
-    rng, tokens, tiles = np.random.default_rng(0), [], []
-    for image in images:
-        tokens += [*rng.integers(5, IMAGE, 7).tolist(), START]
-        pixels = ernie_vl.process([image], do_rescale=False, do_normalize=False)["pixel_values"]
-        data, count = pixels.byte().numpy().tobytes(), len(pixels) // 4
-        tiles.append(Tile(len(tokens), len(tokens) + count, data[:32], data, image.size[::-1]))
-        tokens += [IMAGE] * count + [END]
-    return tokens + rng.integers(5, IMAGE, 9).tolist(), tiles
-
-
-TOKENS, TILES = prompt_with(IMAGES)
+TOKENS, TILES = prompt_with(IMAGES, ernie_vl)
 
 
 @pytest.fixture(scope="module")
@@ -57,26 +41,8 @@ def folder(write, model):
     return write(model)
 
 
-def native(device):
-    return lambda rows: NativeOps(device, rows, rows)
-
-
 def our_logits(ops_for, folder):
-    config, checkpoint, ops = read_model_config(folder), Checkpoint(folder), ops_for(CHUNK)
-    decoder, encoder = (
-        Decoder(config, checkpoint, ops, 16),
-        image_encoder.ImageEncoder(config, checkpoint, ops_for),
-    )
-    embeddings = {at: row for tile in TILES for at, row in enumerate(encoder.embeddings(tile), tile.start)}
-    caches, pieces = decoder.new_caches(CacheSize(8)), []
-    for start in range(0, len(TOKENS), CHUNK):
-        end = min(start + CHUNK, len(TOKENS))
-        batch = make_batch(ops.device, (TOKENS[start:end], start, range(8)))
-        batch = with_places(ops.device, batch, places_of(config.vision, TOKENS[start:end], TILES, start))
-        images = [(at - start, row[None]) for at, row in embeddings.items() if start <= at < end]
-        picks = make_picks(ops.device, [(row, 0, 0) for row in range(end - start)])
-        pieces.append(ops.read(decoder.logits(picks, decoder.forward(batch, caches, images)), picks.count))
-    return np.concatenate(pieces)
+    return image_prompts.our_logits(ops_for, folder, TOKENS, TILES)
 
 
 def test_on_the_reference_ops(reference, model, folder):
@@ -112,7 +78,7 @@ def test_the_engine_s_greedy_tokens_are_transformers_s(device, write):
     albums = [IMAGES, [IMAGES[0], noise(40, 16, seed=2)]]
     requests = [
         Request(index, tokens, 12, Sampling(temperature=0, ignore_eos=True), logprobs=0, tiles=tiles)
-        for index, (tokens, tiles) in enumerate(map(prompt_with, albums))
+        for index, (tokens, tiles) in enumerate(prompt_with(images, ernie_vl) for images in albums)
     ]
     folder = write(models[0], "saved")
     engine = start_engine(

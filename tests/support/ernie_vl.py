@@ -9,6 +9,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
+from tests.support.image_prompts import randomized
+
 IMAGE, START, END = 900, 901, 902
 EXPERTS, PATCH, SECTION = 6, 4, [6, 6, 4]
 PIXELS = {"shortest_edge": 4 * 8 * 8, "longest_edge": 40 * 8 * 8}
@@ -39,16 +41,7 @@ def random_ernie_vl(dtype=torch.float32, chosen=2):
         architectures=["Ernie4_5_VLMoeForConditionalGeneration"],
         **MARKERS,
     )
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        values = torch.randn(parameter.shape, generator=generator)
-        if "bias" in name:
-            values *= 0.2
-        else:
-            values = 1 + 0.2 * values if values.dim() == 1 else values * 1.3 / values.shape[-1] ** 0.5
-        parameter.data.copy_(values.bfloat16())
-    return model
+    return randomized(transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype))
 
 
 def _baidu_s_tensors(model):

@@ -7,32 +7,15 @@ from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.loader import Checkpoint
 from fastdeploy_lite.model_executor.models.families import ModelConfig
-from fastdeploy_lite.model_executor.models.rope import plain_frequencies
-from fastdeploy_lite.model_executor.models.vision import (
-    LayerNorm,
-    Linear,
-    Names,
-    VisionTransformer,
-    normalized,
-    one_sequence,
-)
+from fastdeploy_lite.model_executor.models.grid_transformer import NAMES, GridTransformer
+from fastdeploy_lite.model_executor.models.vision import LayerNorm, Linear, one_sequence
 from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
 from fastdeploy_lite.model_executor.models.weights import Tensors
-from fastdeploy_lite.model_executor.ops import layout
-from fastdeploy_lite.model_executor.ops.device import Records
-from fastdeploy_lite.model_executor.ops.interface import Activation, Axis, Gelu, Ops, with_places
+from fastdeploy_lite.model_executor.ops.interface import Activation, Gelu, Ops
 from fastdeploy_lite.request import Tile
 
 TOWERS = ("vision_model", "model.vision_model", "ernie.vision_model", "model.vision_tower")
 RESAMPLERS = ("model.resampler_model", "ernie.resampler_model", "resampler_model")
-NAMES = Names(
-    final_norm="ln",
-    layers="blocks",
-    attention_norm="norm1",
-    qkv=("attn.qkv",),
-    output="attn.proj",
-    mlp_norm="norm2",
-)
 
 
 class Resampler:
@@ -81,39 +64,11 @@ class ErnieEncoder:
     def __init__(
         self, model: ModelConfig, config: ErnieVision, checkpoint: Checkpoint, ops_for: Callable[[int], Ops]
     ) -> None:
-        most_patches = config.most_tokens * config.scale_factor**2
-        self._config = config
-        self._ops = ops = ops_for(most_patches)
         tower = Tensors.find(checkpoint, TOWERS, "ln.weight")
-        self._patches = ops.weight(
-            tower.linear("patch_embed.proj", config.hidden_size, 3 * config.patch_size**2)
-        )
-        self._transformer = VisionTransformer(config, ops, tower, NAMES, Gelu.QUICK, most_patches)
+        patches = tower.linear("patch_embed.proj", config.hidden_size, 3 * config.patch_size**2)
+        self._transformer = GridTransformer(config, ops_for, tower, NAMES, Gelu.QUICK, patches)
         resampler = Tensors.find(checkpoint, RESAMPLERS, "after_norm.weight")
         self._resampler = Resampler(model, config, resampler, ops_for(config.most_tokens))
 
-        frequencies = plain_frequencies(config.rope_theta, config.head_dim // 2)
-        self._frequencies = ops.vector(np.tile(frequencies, 2))
-        self._axes = Records.of(
-            ops.device, np.repeat([Axis.Y, Axis.X], len(frequencies)).astype(layout.INDEX)
-        )
-        # The ops allocate for the largest image when first used, which must be before the cache is sized.
-        side = config.token_side
-        self.encode(Tile(0, 1, b"", bytes(3 * side * side), (side, side)))
-
     def encode(self, tile: Tile) -> NDArray[np.float32]:
-        """The tile's pixels are [token][patch in it][channel][y][x]."""
-        ops, config, scale = self._ops, self._config, self._config.scale_factor
-        rows, columns = config.token_grid(tile.size)
-        places = [
-            (0, row * scale + y, column * scale + x, 1)
-            for row, column, y, x in np.ndindex(rows, columns, scale, scale)
-        ]
-        batch = with_places(ops.device, one_sequence(ops, len(places)), places)
-        patches = ops.activation(
-            normalized(config, np.frombuffer(tile.pixels, np.uint8).reshape(len(places), -1))
-        )
-        zeros = ops.activation(np.zeros((len(places), config.hidden_size), np.float32))
-        hidden = ops.add_projection(batch, zeros, patches, self._patches)
-        rotation = ops.rotation(batch, self._transformer.shape, self._frequencies, axes=self._axes)
-        return self._resampler.forward(self._transformer.forward(batch, hidden, rotation), rows * columns)
+        return self._resampler.forward(self._transformer.forward(tile), tile.end - tile.start)

@@ -14,11 +14,12 @@ from fastdeploy_lite.layout_header import CONSTANTS
 from fastdeploy_lite.model_executor.checkpoint_json import Json, read_json, without_nulls
 from fastdeploy_lite.model_executor.models.rope import Rope
 from fastdeploy_lite.model_executor.models.vision_config import (
-    ErnieVision,
-    Idefics3Vision,
+    HEAD_UNIT,
+    AnyVision,
     Placed,
     flatten_ernie,
     flatten_idefics3,
+    flatten_qwen,
 )
 
 StateSide = Annotated[int, Meta(ge=1, le=CONSTANTS["kMostStateDim"], multiple_of=CONSTANTS["kStateColumns"])]
@@ -72,7 +73,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     experts: Experts | None
     delta_rule: DeltaRule | None
     family: str
-    vision: Idefics3Vision | ErnieVision | None = None
+    vision: AnyVision | None = None
 
     @property
     def placed(self) -> Placed | None:
@@ -153,7 +154,7 @@ class Family:
     hybrid: bool = False  # has delta-rule layers, and may turn only part of a head
     mtp: MtpNames | None = None
     experts: Callable[[Json], Json] | None = None
-    vision: Callable[[Json, Json], Json] | None = None  # from config.json and the image processor's options
+    vision: Callable[[Json, Path], Json] | None = None  # flattens the config.json of this folder
 
 
 DEFAULTS = {"rope_theta": 10_000, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
@@ -179,6 +180,8 @@ FAMILIES = {
     "Qwen3MoeForCausalLM": Family(qk_norm=True, experts=_qwen_experts),
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
+    "Qwen3_5ForConditionalGeneration": replace(_QWEN3_5, vision=flatten_qwen),
+    "Qwen3_5MoeForConditionalGeneration": replace(_QWEN3_5_MOE, vision=flatten_qwen),
     "Ernie4_5ForCausalLM": Family(_ERNIE | {"head_dim": 128}, adjacent_rope=True),
     "Ernie4_5_ForCausalLM": Family(_ERNIE, adjacent_rope=True),
     "Ernie4_5_MoeForCausalLM": Family(_ERNIE, adjacent_rope=True, experts=_ernie_experts, mtp=_ERNIE_MTP),
@@ -199,18 +202,11 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "llama3", "yarn"),
     "partial_rotary_factor": (1,),
     "moe_gate_act": ("softmax",),
+    "mrope_interleaved": (True,),
     "attn_output_gate": (True,),
     "output_gate_type": ("swish", "silu"),
     "mtp_use_dedicated_embeddings": (False,),
 }
-
-
-def _read_image_processor(folder: Path) -> Json:
-    """transformers 5 moved these options into the file of the whole processor."""
-    own, whole = folder / "preprocessor_config.json", folder / "processor_config.json"
-    if own.exists() or not whole.exists():
-        return read_json(own)
-    return without_nulls(read_json(whole)["image_processor"])
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -222,7 +218,8 @@ def read_model_config(folder: Path) -> ModelConfig:
             raise StartupError(f"The architecture {architecture} is unknown. Known: {', '.join(FAMILIES)}.")
         family = FAMILIES[architecture]
         if family.vision:
-            given = family.vision(given, _read_image_processor(folder))
+            quantization = {"quantization_config": given.get("quantization_config", {})}
+            given = quantization | family.vision(given, folder)
         rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
         given = DEFAULTS | family.defaults | given | {"rope_type": rope.get("type", "default")}
         given |= without_nulls(rope)
@@ -247,17 +244,12 @@ def read_model_config(folder: Path) -> ModelConfig:
                     f"config.json sets {option} to {given[option]!r}, which is not implemented."
                 )
         config = msgspec.convert(_derived(given, family) | {"family": architecture}, ModelConfig)
+        if config.placed:
+            config.placed.check_section(config.rotary_dim)
     vision = config.vision
-    for size in (config.head_dim, *([vision.head_dim] if vision else [])):
-        if size % 16 or size > 256:
+    for size in (config.head_dim, *([vision.padded_head_dim] if vision else [])):
+        if size % HEAD_UNIT or size > 256:
             raise StartupError(f"A head size of {size} is not implemented: only multiples of 16 up to 256.")
-    if isinstance(vision, ErnieVision):
-        y, x, time = vision.mrope_section
-        if y != x or 2 * (y + x + time) != config.head_dim:
-            raise StartupError(
-                f"mrope_section is {[y, x, time]}, but its first two parts must be equal, and all three must "
-                f"add up to half the head size of {config.head_dim}."
-            )
     return config
 
 

@@ -1,11 +1,11 @@
-"""Where ERNIE-4.5-VL puts each token for its 3-D RoPE, and which tokens go to its vision experts."""
+"""Where each token stands for a RoPE of three axes, and which tokens go to vision experts."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_lite.model_executor.models.vision_config import ErnieVision
+from fastdeploy_lite.model_executor.models.vision_config import ErnieVision, Placed
 from fastdeploy_lite.model_executor.ops import layout
 from fastdeploy_lite.model_executor.ops.interface import Axis
 from fastdeploy_lite.request import Tile
@@ -13,13 +13,19 @@ from fastdeploy_lite.request import Tile
 Place = tuple[int, int, int, int]
 
 
-def rope_axes(config: ErnieVision) -> NDArray[np.int32]:
-    """The fast frequencies follow y and x in turn, and the slow ones time."""
-    spatial, _, temporal = config.mrope_section
-    return np.array([Axis.Y, Axis.X] * spatial + [Axis.TIME] * temporal, layout.INDEX)
+def rope_axes(config: Placed) -> NDArray[np.int32]:
+    """The fast frequencies take turns: ERNIE's at y and x, Qwen's at all three. The rest follow time."""
+    axes = np.full(sum(config.mrope_section), Axis.TIME, layout.INDEX)
+    if isinstance(config, ErnieVision):
+        y, x, _ = config.mrope_section
+        axes[0::2][:y], axes[1::2][:x] = Axis.Y, Axis.X
+    else:
+        _, y, x = config.mrope_section
+        axes[1::3][:y], axes[2::3][:x] = Axis.Y, Axis.X
+    return axes
 
 
-def places_of(config: ErnieVision, tokens: Sequence[int], tiles: Sequence[Tile], start: int) -> list[Place]:
+def places_of(config: Placed, tokens: Sequence[int], tiles: Sequence[Tile], start: int) -> list[Place]:
     """Text runs along the diagonal. An image spreads out from it, and text goes on after its longer side.
 
     `tokens` are those from `start` on.
@@ -43,5 +49,5 @@ def places_of(config: ErnieVision, tokens: Sequence[int], tiles: Sequence[Tile],
             points.append((corner, corner + index // columns, corner + index % columns))
         position, lag = max(position, tile.end), lag + rows * columns - max(rows, columns)
     points += text_until(end)
-    vision = (config.image_start_token_id, config.image_token_id, config.image_end_token_id)
+    vision = config.expert_tokens
     return [(*point, token in vision) for point, token in zip(points, tokens, strict=True)]

@@ -1,7 +1,7 @@
 """What the image encoders share: patches in, and a transformer in which every patch sees every other."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,10 +39,9 @@ class Linear(NamedTuple):
     bias: Vector
 
     @classmethod
-    def load(cls, ops: Ops, tensors: Tensors, outputs: int, inputs: int, *names: str) -> "Linear":
-        weights = [tensors.linear(name, outputs, inputs) for name in names]
-        biases = [tensors.vector(f"{name}.bias", outputs) for name in names]
-        return cls(ops.weight(*weights), ops.vector(np.concatenate(biases)))
+    def load(cls, ops: Ops, tensors: Tensors, outputs: int, inputs: int, name: str) -> "Linear":
+        weight, bias = tensors.linear(name, outputs, inputs), tensors.vector(f"{name}.bias", outputs)
+        return cls(ops.weight(weight), ops.vector(bias))
 
     def apply(self, ops: Ops, batch: Batch, values: Activation, gelu: Gelu = Gelu.NONE) -> Activation:
         return ops.add_bias(batch, ops.project(batch, values, self.weight), self.bias, gelu=gelu)
@@ -74,6 +73,8 @@ class Names(NamedTuple):
     qkv: tuple[str, ...]
     output: str
     mlp_norm: str
+    widen: str = "mlp.fc1"
+    narrow: str = "mlp.fc2"
 
 
 def one_sequence(ops: Ops, rows: int) -> Batch:
@@ -96,7 +97,7 @@ class VisionTransformer:
         self._config, self._ops, self._tensors, self._gelu = config, ops, tensors, gelu
         heads = config.num_attention_heads
         self.shape = AttentionShape(
-            kv_heads=heads, heads=heads, head_dim=config.head_dim, block_size=BLOCK_SIZE
+            kv_heads=heads, heads=heads, head_dim=config.padded_head_dim, block_size=BLOCK_SIZE
         )
         self._keys_and_values = ops.cache(self.shape, -(-most_patches // BLOCK_SIZE))
         self._layers = [self._load_layer(names, index) for index in range(config.num_hidden_layers)]
@@ -120,23 +121,25 @@ class VisionTransformer:
         return LayerNorm.load(self._ops, self._tensors, name, config.hidden_size, config.layer_norm_eps)
 
     def _load_layer(self, names: Names, index: int) -> Layer:
-        width, inner, layer = (
-            self._config.hidden_size,
-            self._config.intermediate_size,
-            f"{names.layers}.{index}",
-        )
-
-        def linear(outputs: int, inputs: int, *parts: str) -> Linear:
-            return Linear.load(
-                self._ops, self._tensors, outputs, inputs, *(f"{layer}.{part}" for part in parts)
-            )
-
-        qkv = linear(3 * width // len(names.qkv), width, *names.qkv)
+        ops, tensors, layer = self._ops, self._tensors, f"{names.layers}.{index}"
+        width, inner = self._config.hidden_size, self._config.intermediate_size
+        parts, outputs = [f"{layer}.{part}" for part in names.qkv], 3 * width // len(names.qkv)
+        qkv = (self._pad_heads(tensors.linear(part, outputs, width)) for part in parts)
+        bias = np.concatenate([tensors.vector(f"{part}.bias", outputs) for part in parts])
+        output = self._pad_heads(tensors.linear(f"{layer}.{names.output}", width, width), axis=1)
         return Layer(
             attention_norm=self._load_norm(f"{layer}.{names.attention_norm}"),
-            qkv=Qkv(projection=qkv.weight, rotate=False, bias=qkv.bias),
-            output=linear(width, width, names.output),
+            qkv=Qkv(projection=ops.weight(*qkv), rotate=False, bias=ops.vector(self._pad_heads(bias))),
+            output=Linear(
+                ops.weight(output), ops.vector(tensors.vector(f"{layer}.{names.output}.bias", width))
+            ),
             mlp_norm=self._load_norm(f"{layer}.{names.mlp_norm}"),
-            widen=linear(inner, width, "mlp.fc1"),
-            narrow=linear(width, inner, "mlp.fc2"),
+            widen=Linear.load(ops, tensors, inner, width, f"{layer}.{names.widen}"),
+            narrow=Linear.load(ops, tensors, width, inner, f"{layer}.{names.narrow}"),
         )
+
+    def _pad_heads(self, values: NDArray[Any], axis: int = 0) -> NDArray[Any]:
+        """With zeros after each half of a head, so that RoPE still finds its pairs half a head apart."""
+        half, zeros = self._config.head_dim // 2, (self.shape.head_dim - self._config.head_dim) // 2
+        ends = np.arange(half, values.shape[axis] + 1, half)
+        return np.insert(values, ends.repeat(zeros), 0, axis) if zeros else values

@@ -54,6 +54,10 @@ class Tensors:
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self._checkpoint.floats(f"{self._prefix}.{name}", *shape)
 
+    def convolution(self, name: str, *shape: int) -> Bf16:
+        """One whose windows do not overlap is a matrix."""
+        return self._checkpoint.bf16(f"{self._prefix}.{name}.weight", *shape).reshape(shape[0], -1)
+
     def linear(self, name: str, outputs: int, inputs: int) -> Bf16:
         return self._matrix(f"{self._prefix}.{name}.weight", outputs, inputs)
 

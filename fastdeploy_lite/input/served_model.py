@@ -8,7 +8,7 @@ from fastdeploy_lite.input.chat_template import ChatTemplate
 from fastdeploy_lite.input.edited_files import without_byte_order_marks
 from fastdeploy_lite.input.images import tiler_for
 from fastdeploy_lite.input.tokenizer import Tokenizer
-from fastdeploy_lite.model_executor.checkpoint_json import read_json
+from fastdeploy_lite.model_executor.checkpoint_json import read_generation_config, read_json
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.models.families import read_model_config
 from fastdeploy_lite.reasoning.markers import probe_markers
@@ -33,7 +33,7 @@ class ServedModel:
         self._turn_end = self.tokenizer.first_control_id(self.template.after_an_answer())
 
         path = self.folder / "generation_config.json"
-        generation = read_json(path if path.exists() else self.folder / "config.json")
+        generation = read_generation_config(self.folder)
         with startup_step(f"{path} is not usable"):
             defaults = SamplingParams(**{name: generation.get(name) for name in MODEL_DEFAULTS})
             eos_ids = self._eos_ids(generation.get("eos_token_id", []))

@@ -57,7 +57,9 @@ class Weights:
                 head_ops = NativeOps(device, 1, 1, DRAFT_BITS) if drafts_by_head else None
                 self.mtp = MtpHead(self.decoder, checkpoint, head_ops)
             if model.vision:
-                self.encoder = ImageEncoder(model, checkpoint, lambda rows: NativeOps(device, rows, 1))
+                self.encoder = ImageEncoder(
+                    model, checkpoint, lambda rows: NativeOps(device, rows, 1), config.mm_processor_kwargs
+                )
         self.draft: Model | None = self.mtp if drafts_by_head else None
         self.draft_loader: Thread | None = None
 

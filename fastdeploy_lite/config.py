@@ -1,16 +1,20 @@
 """The options that the server's flags and `LLM`'s arguments share. Each description is the flag's help."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from fastdeploy_lite.errors import startup_step
+from fastdeploy_lite.reply_formats import BY_CALL_PARSER, BY_REASONING_PARSER
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
-
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-ErnieParser = Literal["ernie-x1", "ernie_x1", "ernie45", "ernie-45-vl-thinking"]
+if TYPE_CHECKING:
+    CallParser = str
+    ReasoningParser = str
+else:
+    CallParser, ReasoningParser = Literal[tuple(BY_CALL_PARSER)], Literal[tuple(BY_REASONING_PARSER)]
 
 
 def described(text: str) -> Meta:
@@ -86,8 +90,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         tuple[str, ...], described("addresses or ranges that a decode node may pull from (loopback)")
     ] = ()
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1", "ernie-45-vl"] | ErnieParser | None,
-        described("the reply format (found from the vocabulary)"),
+        ReasoningParser | None, described("the format of thinking and answers (found from the template)")
     ] = None
     reasoning_max_tokens: Annotated[
         Annotated[int, Meta(ge=0)] | None,
@@ -114,8 +117,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     reasoning_loop_guard: Annotated[bool, described("end thinking that only repeats itself")] = True
     response_max_tokens: Annotated[Positive | None, described("the default cap on the answer alone")] = None
     tool_call_parser: Annotated[
-        Literal["hermes", "smollm3", "qwen", "qwen3"] | ErnieParser | None,
-        described("the format of tool calls (found from the vocabulary)"),
+        CallParser | None, described("the format of tool calls (found from the template)")
     ] = None
     guided_decoding_backend: Annotated[Literal["auto", "xgrammar"], described("both mean the same")] = "auto"
     schema_in_prompt: Annotated[

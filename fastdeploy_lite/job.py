@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fastdeploy_lite.reply_formats import USUAL, Calls
 from fastdeploy_lite.request import Request
 from fastdeploy_lite.sampling_params import SamplingParams
 
@@ -14,6 +15,7 @@ class Job:
     follows_marker: bool
     answer_end_id: int | None
     verbatim: bool  # the answer's leading whitespace is part of what was asked for
+    calls: Calls = USUAL.calls
 
     @property
     def prompt(self) -> list[int]:

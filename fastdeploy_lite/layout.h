@@ -113,6 +113,7 @@ struct Slot {
   int32_t min_thought;
   int32_t loop_guard;
   int32_t closes_on_new_line;
+  int32_t call_opener;  // if it is a token, it ends the thinking and begins the answer
   int32_t wait_length;
   int32_t wrap_up_length;
   ReplyState state;

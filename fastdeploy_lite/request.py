@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.layout_header import CONSTANTS
+from fastdeploy_lite.reply_formats import USUAL, Calls
 
 MAX_STOP_TOKENS = CONSTANTS["kMaxStopTokens"]
 MAX_BIASES = CONSTANTS["kMaxBiases"]
@@ -21,7 +22,6 @@ MAX_CONSTRAINT_CHARACTERS = 2**20
 SLOWEST_TOKEN_SECONDS = 0.06  # for a grammar to judge
 UNLIMITED = -1
 SMALLEST_PATCH_BYTES = 3 * 14 * 14  # of any image encoder's
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
 
 class Phase(IntEnum):
@@ -80,8 +80,13 @@ class Vocabulary(Struct, frozen=True):
     token_bytes: list[bytes]  # by id; empty for a token that shows no text
     eos_ids: tuple[int, ...]
     markers: Markers | None  # None: the model cannot reason
-    call_ids: tuple[int, ...] = ()  # CALL_START and CALL_END, if each is one token
+    calls: Calls = USUAL.calls
+    call_ids: dict[str, int] = {}  # of the markers of `calls` that are one token each
     hidden_runs: tuple[tuple[int, int], ...] = ()  # the first and last ids of tokens that no answer may have
+
+    @property
+    def call_opener_id(self) -> int | None:
+        return self.call_ids.get(self.calls.opener)
 
 
 class ConstraintKind(IntEnum):
@@ -135,6 +140,7 @@ class ThinkingRules(Struct, frozen=True):
     max_seconds: float | None = None
     loop_guard: bool = False
     closes_on_new_line: bool = False  # a closer that the model writes within a line becomes a line break
+    call_opener: int | None = None  # it ends the thinking, and is the answer's first token
 
 
 class Tile(Struct, frozen=True):
@@ -202,6 +208,7 @@ class TokenOutput(Struct, array_like=True):
     thinking_end: ThinkingEnd
     scores: Scores | None = None
     prompt: PromptReport | None = None  # with a request's first token
+    call_text: bytes | None = None  # in place of its own, where that is hidden or spells arguments in tags
 
 
 class EngineLimits(Struct, frozen=True):

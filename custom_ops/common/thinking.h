@@ -3,6 +3,9 @@
 //   may_open --opener--> need_think_end --closer, end of text or spent budget--> owes_answer --> answering
 //       \--------------------------------any other token-------------------------------------------^
 //
+// In some formats a call's opener also ends the thinking. It is then the answer's first token, so no budget
+// or closer can fall within the call.
+//
 // The wrap-up is the last tokens of the budget. A deadline, a loop and the client all end thinking in one
 // way: they cut the budget down to the wrap-up, or to nothing if the block is yet to open. Even then the
 // model may open it: one that is refused its opener writes its thoughts as the answer.
@@ -128,8 +131,13 @@ class Reply {
     const int forced = forced_token();
     const bool is_free = forced == kNoToken;
     const bool ends_text = !slot_.ignore_eos && find(markers_.eos_ids, markers_.eos_count, sampled) >= 0;
-    const bool would_close = is_free && (ends_text || sampled == markers_.think_end_id);
+    const bool would_call = is_free && sampled == slot_.call_opener;
+    const bool would_close = would_call || (is_free && (ends_text || sampled == markers_.think_end_id));
     Outcome outcome{is_free ? sampled : forced, kMarker, kUnfinished, kNotHere};
+    if (state_.need_think_end && would_call && !is_under_minimum()) {
+      outcome.thinking_end = kByModel;
+      close_through(markers_.closer_length - 1);  // as if it had all been written
+    }
     if (is_closing()) {
       if (state_.need_think_end) outcome.thinking_end = state_.cut_by ? state_.cut_by : kByBudget;
       close_through(state_.closer_cursor);

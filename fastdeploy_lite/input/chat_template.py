@@ -11,6 +11,7 @@ from typing import Any
 
 from fastdeploy_lite.errors import RequestError, StartupError, startup_step
 from fastdeploy_lite.input.conversation import Conversation, Message
+from fastdeploy_lite.input.efforts import EFFORT, Efforts
 from fastdeploy_lite.input.messages import (
     Json,
     joined,
@@ -20,26 +21,25 @@ from fastdeploy_lite.input.messages import (
 )
 from fastdeploy_lite.input.template_repair import TemplateRepair, generation_prompt
 from fastdeploy_lite.input.tokenizer import Tokenizer
-from fastdeploy_lite.reasoning.markers import CLOSER, OPENER, Start, start_after
-from fastdeploy_lite.request import CALL_START, Phase
+from fastdeploy_lite.reasoning.markers import Start, start_after
+from fastdeploy_lite.reply_formats import format_of, with_parsers
+from fastdeploy_lite.request import Phase
 
 # A model that thinks about a result as if it were a new request calls the same tools for ever. One that
 # does not think is worse for being told.
-AFTER_RESULTS = f"Answer in plain words if you now can. If not, write the next {CALL_START}."
-# The block that a template opens, or opens and closes, at the very end of a prompt.
-OWN_BLOCK = re.compile(rf"{OPENER}\s*(?:{CLOSER}\s*)?\Z")
-
-
-def _start(earlier: str, text: str, unmarked: Phase) -> Start:
-    """By what the last turn adds. Earlier turns mention the markers too, as SmolLM3's system prompt does."""
-    shared = len(earlier) if text.startswith(earlier) else len(os.path.commonprefix([earlier, text]))  # noqa: RUF071
-    if own := OWN_BLOCK.search(text):  # ERNIE's template opens one whether it is asked to or not
-        shared = min(shared, own.start())
-    return start_after(text[shared:], unmarked=unmarked, closed=Phase.ANSWERING)
+AFTER_RESULTS = "Answer in plain words if you now can. If not, write the next {}."
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, override: str | None, *, reads_images: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        override: str | None,
+        *,
+        reads_images: bool,
+        reasoning_parser: str | None = None,
+        call_parser: str | None = None,
+    ) -> None:
         self._reads_images = reads_images
         self._tokenizer = tokenizer
         self._source = override
@@ -50,10 +50,22 @@ class ChatTemplate:
                 self._source = Path(override).expanduser().read_text(encoding="utf-8-sig")
             if not self._source.strip():
                 raise StartupError(f"The file {override}, which --chat-template names, is empty.")
-        self._repair = TemplateRepair(self._render)
-        header, opener, rest = generation_prompt(self._render, enable_thinking=False).partition(OPENER)
+        found = format_of(self.source, lambda text: tokenizer.token_id(text) is not None)
+        self.format = with_parsers(found, reasoning_parser, call_parser)
+        self._thinking = thinking = self.format.thinking
+        # The block that a template opens, or opens and closes, at the very end of a prompt.
+        self._own_block = re.compile(
+            rf"{re.escape(thinking.opener)}\s*(?:{re.escape(thinking.closer)}\s*)?\Z"
+        )
+        self._repair = TemplateRepair(self._render, self.format.calls)
+        self._efforts = Efforts(self._render) if EFFORT in self.source else None
+        header, opener, rest = generation_prompt(self._render, enable_thinking=False).partition(
+            thinking.opener
+        )
         self.reply_header = header  # what begins an assistant's turn
-        self.empty_block = opener + rest if CLOSER in rest else ""  # what follows it with thinking off
+        self.empty_block = (
+            opener + rest if thinking.closer in rest else ""
+        )  # what follows it with thinking off
         if override is None:
             return
         try:
@@ -78,10 +90,13 @@ class ChatTemplate:
         enable_thinking: bool | None,
         instructions: str = "",
         *,
+        effort: str | None = None,
         has_budget: bool = True,
     ) -> tuple[str, Start]:
         """`instructions` join the system message, as text."""
         messages, variables = self._inputs(conversation, enable_thinking, instructions)
+        if self._efforts:
+            variables |= self._efforts.variables(variables.get(EFFORT), effort)
         if conversation.continue_final_message:
             return self._continue(messages, variables)
         follows_result = conversation.tools and messages[-1]["role"] == "tool"
@@ -89,7 +104,7 @@ class ChatTemplate:
         text, start = self._begin(messages, variables, conversation.add_generation_prompt)
         may_think = has_budget and self.empty_block and start.phase != Phase.ANSWERING
         if follows_result and may_think and self._repair.shows_results_as_questions:
-            messages[-1] = joined([messages[-1], {"content": AFTER_RESULTS}])
+            messages[-1] = joined([messages[-1], {"content": AFTER_RESULTS.format(self.format.calls.opener)}])
             return self._begin(messages, variables, conversation.add_generation_prompt)
         return text, start
 
@@ -108,6 +123,7 @@ class ChatTemplate:
         variables = protect(conversation.chat_template_kwargs)
         if enable_thinking is not None:
             variables["enable_thinking"] = enable_thinking
+            variables.setdefault(self._thinking.switch, enable_thinking)
         if conversation.tools:
             variables["tools"] = protect(conversation.tools)
         messages = with_results_beside_calls([self._for_template(turn) for turn in conversation.messages])
@@ -117,25 +133,32 @@ class ChatTemplate:
 
     def _begin(self, messages: list[Json], variables: Json, add_generation_prompt: bool) -> tuple[str, Start]:
         text = self._render(messages, **variables, add_generation_prompt=add_generation_prompt)
-        return text, _start(self._render(messages, **variables), text, Phase.UNDECIDED)
+        return text, self._start(self._render(messages, **variables), text, Phase.UNDECIDED)
 
     def _continue(self, messages: list[Json], variables: Json) -> tuple[str, Start]:
         final, tools = messages[-1], variables.get("tools", [])
         if final["role"] != "assistant":
             raise RequestError("continue_final_message needs a final assistant message.", "messages")
         if not final["content"] and final.get("reasoning_content"):
-            final["content"] = f"{OPENER}\n{final.pop('reasoning_content')}"
+            final["content"] = f"{self._thinking.opener}\n{final.pop('reasoning_content')}"
         begun = final["content"].lstrip()
-        if begun.startswith(OPENER) and messages[:-1]:
+        if begun.startswith(self._thinking.opener) and messages[:-1]:
             # Templates take a past block apart, or put an empty one before it.
             asked = self._render(
                 self._repair.adapt(messages[:-1], tools), **variables, add_generation_prompt=True
             )
-            return OWN_BLOCK.sub("", asked) + begun, _start("", begun, Phase.ANSWERING)
+            return self._own_block.sub("", asked) + begun, self._start("", begun, Phase.ANSWERING)
         messages = self._repair.adapt(messages, tools)
         earlier = self._render(messages[:-1], **variables) if messages[:-1] else ""
         text = self._render(messages, **variables, continue_final_message=True)
-        return text, _start(earlier, text, Phase.ANSWERING if begun else Phase.UNDECIDED)
+        return text, self._start(earlier, text, Phase.ANSWERING if begun else Phase.UNDECIDED)
+
+    def _start(self, earlier: str, text: str, unmarked: Phase) -> Start:
+        """By what the last turn adds. Earlier ones mention markers too, as SmolLM3's system prompt does."""
+        shared = len(earlier if text.startswith(earlier) else os.path.commonprefix([earlier, text]))  # noqa: RUF071
+        if own := self._own_block.search(text):  # ERNIE's template opens one whether it is asked to or not
+            shared = min(shared, own.start())
+        return start_after(text[shared:], self.format, unmarked=unmarked, closed=Phase.ANSWERING)
 
     @cached_property
     def _image_type(self) -> str:

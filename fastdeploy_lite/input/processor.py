@@ -61,7 +61,7 @@ class InputProcessor:
                 note = "It includes the answer's schema, which schema_in_prompt: false leaves out."
                 raise TooLongError(error.size, self.max_model_len, note) from None
             raise
-        tools = tool_use(conversation, self._model.vocabulary)
+        tools = tool_use(conversation, self._model)
         plan = self._planner.chat(conversation, prompt, start, params, may_call=bool(tools.calls))
         if plan.end and tools.calls and any(each.role == "tool" for each in conversation.messages):
             prompt, tiles, start = self._render(conversation, params, instructions, has_budget=False)
@@ -91,6 +91,10 @@ class InputProcessor:
         return self._render(self._shortened(conversation, params, instructions), params, instructions)[0]
 
     @property
+    def can_reason(self) -> bool:
+        return self._markers is not None
+
+    @property
     def reads_images(self) -> bool:
         return self._model.tiler is not None
 
@@ -108,8 +112,10 @@ class InputProcessor:
         )
         if urls and not tiler:
             raise RequestError("A message has an image, but this model reads only text.", "messages")
-        switch = self._planner.switch(params, conversation.wants_thinking())
-        text, start = self._model.template.render(conversation, switch, instructions, has_budget=has_budget)
+        switch = self._planner.template_switch(params, conversation)
+        text, start = self._model.template.render(
+            conversation, switch, instructions, effort=params.reasoning_effort, has_budget=has_budget
+        )
         text, pixels = tiler.expand(text, urls) if urls and tiler else (text, [])
         whole = self._encode(text, params)
         prompt = truncated(whole, params, self.max_model_len)
@@ -201,6 +207,7 @@ class InputProcessor:
             plan.start.follows_marker,
             self._markers.answer_end_id if self._markers else None,
             verbatim,
+            self._model.vocabulary.calls,
         )
 
     def _sampling(self, params: SamplingParams, max_tokens: int, banned: tuple[int, ...]) -> Sampling:

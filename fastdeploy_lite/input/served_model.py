@@ -1,5 +1,6 @@
 """Everything about a model but its weights: what the front needs, and what it tells the engine."""
 
+import logging
 from typing import Any
 
 from fastdeploy_lite.config import Config
@@ -12,8 +13,10 @@ from fastdeploy_lite.model_executor.checkpoint_json import read_generation_confi
 from fastdeploy_lite.model_executor.hub import locate_model
 from fastdeploy_lite.model_executor.models.families import read_model_config
 from fastdeploy_lite.reasoning.markers import probe_markers
-from fastdeploy_lite.request import CALL_END, CALL_START, MAX_HIDDEN_RUNS, MAX_MARKER_TOKENS, Vocabulary
+from fastdeploy_lite.request import MAX_HIDDEN_RUNS, MAX_MARKER_TOKENS, Vocabulary
 from fastdeploy_lite.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 MODEL_DEFAULTS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
@@ -28,7 +31,13 @@ class ServedModel:
         template, of_processor = config.chat_template, self.folder / "chat_template.json"
         if template is None and of_processor.exists():
             template = read_json(of_processor).get("chat_template")
-        self.template = ChatTemplate(self.tokenizer, template, reads_images=self.tiler is not None)
+        self.template = ChatTemplate(
+            self.tokenizer,
+            template,
+            reads_images=self.tiler is not None,
+            reasoning_parser=config.reasoning_parser,
+            call_parser=config.tool_call_parser,
+        )
         # Not every checkpoint lists it as an end of text, and a model that may not write it cannot stop.
         self._turn_end = self.tokenizer.first_control_id(self.template.after_an_answer())
 
@@ -43,27 +52,31 @@ class ServedModel:
         markers = probe_markers(
             self.tokenizer.token_id,
             self.tokenizer.line_breaks,
+            self.template.format,
             config.reasoning_parser,
-            self.template.source,
             self.template.empty_block,
         )
         if markers and markers.answer_end_id is not None:
             eos_ids = self._eos_ids([*eos_ids, markers.answer_end_id])
-        call_ids = tuple(
-            token for text in (CALL_START, CALL_END) if (token := self.tokenizer.token_id(text)) is not None
+        form = self.template.format
+        call_ids = {
+            text: token for text in form.calls.markers if (token := self.tokenizer.token_id(text)) is not None
+        }
+        # If not, it can be made to call, but would never choose to.
+        self.knows_calls = bool(
+            config.tool_call_parser or form.signs or call_ids or form.calls.opener in self.template.source
         )
-        if config.tool_call_parser and len(call_ids) < 2:
-            raise StartupError(
-                f"--tool-call-parser needs {CALL_START} and {CALL_END}, which the vocabulary lacks."
-            )
-        own: set[int | None] = {*eos_ids, *call_ids}
+        if self.knows_calls:
+            logger.info("Tool calls are in the %s format", form.call_parsers[0])
+        own: set[int | None] = {*eos_ids, *call_ids.values()}
         if markers:
             own.update(markers.closer, markers.answer_opener, [markers.think_start_id])
         self.vocabulary = Vocabulary(
             self.tokenizer.shown_bytes,
             eos_ids,
             markers,
-            call_ids if call_ids[1:] else (),
+            form.calls,
+            call_ids,
             self._hidden_runs(own),
         )
 

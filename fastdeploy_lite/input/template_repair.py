@@ -14,19 +14,18 @@ from typing import Any, NamedTuple
 
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.messages import Json, joined, opening_system_messages, with_instructions
-from fastdeploy_lite.request import CALL_END, CALL_START
+from fastdeploy_lite.reply_formats import Calls, as_mapping
 
-INSTRUCTIONS = f"""You can call these functions:
-<tools>
-{{}}
-</tools>
-To call one, write:
-{CALL_START}
-{{{{"name": "its name", "arguments": {{{{its arguments}}}}}}}}
-{CALL_END}"""
+INSTRUCTIONS = "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
+RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
 THOUGHT_FIELDS = ("reasoning_content", "thoughts", "thinking", "reasoning")
 
 Messages = list[Json]
+
+
+class Setting(NamedTuple):
+    tools: list[Json]
+    calls: Calls  # how the model writes them
 
 
 def _dumps(value: Any) -> str:
@@ -37,7 +36,7 @@ def _runs(messages: Messages) -> list[tuple[str, Messages]]:
     return [(role, list(run)) for role, run in groupby(messages, itemgetter("role"))]
 
 
-def _text_before_its_calls(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _text_before_its_calls(messages: Messages, _: Setting) -> Iterator[Json]:
     for message in messages:
         if message["content"] and "tool_calls" in message:
             yield {"role": "assistant", "content": message["content"]}
@@ -45,7 +44,7 @@ def _text_before_its_calls(messages: Messages, _: list[Json]) -> Iterator[Json]:
         yield message
 
 
-def _one_call_at_a_time(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _one_call_at_a_time(messages: Messages, _: Setting) -> Iterator[Json]:
     """Results are already in the order of their calls."""
     waiting: list[Json] = []
     for message in messages:
@@ -61,31 +60,51 @@ def _one_call_at_a_time(messages: Messages, _: list[Json]) -> Iterator[Json]:
     yield from waiting
 
 
-def _results_as_text(messages: Messages, _: list[Json], least: int = 1) -> Iterator[Json]:
+def _results_as_text(messages: Messages, _: Setting, least: int = 1) -> Iterator[Json]:
     for role, run in _runs(messages):
         if role == "tool" and len(run) >= least:
-            texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            texts = (f"{RESULT_START}\n{result['content']}\n{RESULT_END}" for result in run)
             yield {"role": "user", "content": "\n".join(texts)}
         else:
             yield from run
 
 
-def _several_results_as_text(messages: Messages, tools: list[Json]) -> Iterator[Json]:
+def _several_results_as_text(messages: Messages, setting: Setting) -> Iterator[Json]:
     """Given each as a bare turn of the user's, a model mixes them up."""
-    return _results_as_text(messages, tools, least=2)
+    return _results_as_text(messages, setting, least=2)
 
 
-def _calls_as_text(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _calls_as_text(messages: Messages, setting: Setting) -> Iterator[Json]:
+    form = setting.calls
     for message in messages:
         rest = message.copy()
-        if calls := rest.pop("tool_calls", None):
-            texts = [f"{CALL_START}\n{_dumps(call['function'])}\n{CALL_END}" for call in calls]
-            rest["content"] = "\n".join(filter(None, [message["content"], *texts]))
+        if functions := [call["function"] for call in rest.pop("tool_calls", ())]:
+            text = form.text((each["name"], form.arguments_text(each["arguments"])) for each in functions)
+            rest["content"] = "\n".join(filter(None, [message["content"], text]))
         yield rest
 
 
-def _tools_as_text(messages: Messages, tools: list[Json]) -> Iterator[Json]:
-    listed = INSTRUCTIONS.format("\n".join(map(_dumps, tools)))
+def _with_arguments(messages: Messages, convert: Callable[[Any], Any]) -> Iterator[Json]:
+    for message in messages:
+        calls = [
+            call | {"function": call["function"] | {"arguments": convert(call["function"]["arguments"])}}
+            for call in message.get("tool_calls", ())
+        ]
+        yield message | {"tool_calls": calls} if calls else message
+
+
+def _arguments_as_mapping(messages: Messages, _: Setting) -> Iterator[Json]:
+    return _with_arguments(messages, as_mapping)
+
+
+def _arguments_as_text(messages: Messages, _: Setting) -> Iterator[Json]:
+    return _with_arguments(messages, lambda value: value if isinstance(value, str) else _dumps(value))
+
+
+def _tools_as_text(messages: Messages, setting: Setting) -> Iterator[Json]:
+    tools, form = setting
+    arguments = form.arguments_text({"an argument's name": "its value"}) if form.tags else "{its arguments}"
+    listed = INSTRUCTIONS.format("\n".join(map(_dumps, tools)), form.text([("its name", arguments)]))
     yield from with_instructions(messages, listed) if tools else messages
 
 
@@ -94,51 +113,73 @@ def _as_user(message: Json) -> Json:
     return {"role": "user", "content": text} if message["role"] == "system" else message
 
 
-def _one_opening_system_message(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _one_opening_system_message(messages: Messages, _: Setting) -> Iterator[Json]:
     if opening := opening_system_messages(messages):
         yield joined(opening)
     yield from messages[len(opening) :]
 
 
-def _later_system_as_user(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _later_system_as_user(messages: Messages, _: Setting) -> Iterator[Json]:
     """Moved to the top, it would lose its place in the story, and the conversation its cached prefix."""
     opening = opening_system_messages(messages)
     yield from (*opening, *map(_as_user, messages[len(opening) :]))
 
 
-def _system_as_user(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _system_as_user(messages: Messages, _: Setting) -> Iterator[Json]:
     yield from map(_as_user, messages)
 
 
-def _user_first(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _with_empty_question(messages: Messages) -> Messages:
     first = len(opening_system_messages(messages))
-    missing = first == len(messages) or messages[first]["role"] != "user"
-    yield from (*messages[:first], *[{"role": "user", "content": ""}] * missing, *messages[first:])
+    return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
 
 
-def _roles_take_turns(messages: Messages, _: list[Json]) -> Iterator[Json]:
+def _user_first(messages: Messages, _: Setting) -> Iterator[Json]:
+    first = next((message["role"] for message in messages if message["role"] != "system"), None)
+    yield from messages if first == "user" else _with_empty_question(messages)
+
+
+def _user_first_with_tools(messages: Messages, setting: Setting) -> Iterator[Json]:
+    """Llama 3's template lists the tools in the first message, and takes that for the user's."""
+    yield from _user_first(messages, setting) if setting.tools else messages
+
+
+def _is_question(message: Json) -> bool:
+    text = message["content"].strip() if isinstance(message["content"], str) else ""
+    return message["role"] == "user" and not (text.startswith(RESULT_START) and text.endswith(RESULT_END))
+
+
+def _some_question(messages: Messages, _: Setting) -> Iterator[Json]:
+    yield from messages if any(map(_is_question, messages)) else _with_empty_question(messages)
+
+
+def _roles_take_turns(messages: Messages, _: Setting) -> Iterator[Json]:
     for role, run in _runs(messages):
         yield from [joined(run)] if role in ("user", "assistant") else run
 
 
 class Repair(NamedTuple):
-    rewrite: Callable[[Messages, list[Json]], Iterator[Json]]
+    rewrite: Callable[[Messages, Setting], Iterator[Json]]
     # A letter for each message: system, user, assistant or result; c, a call; C, two calls; t, text and a
-    # call. A sample that begins with + has tools.
+    # call; x, a call that was cut short. A sample that begins with + has tools.
     samples: str
 
 
 # In the order of use. They are learned last first, since each one's output goes through those below it.
 REPAIRS = (
+    Repair(_user_first_with_tools, "+cru"),
     Repair(_one_call_at_a_time, "uCrr"),
     Repair(_text_before_its_calls, "utr"),
     Repair(_several_results_as_text, "uCrr"),
     Repair(_results_as_text, "ucr ucrau"),
     Repair(_calls_as_text, "uc"),
+    Repair(_arguments_as_text, "uc"),
+    Repair(_arguments_as_mapping, "uc ux"),
     Repair(_tools_as_text, "+u +su"),
     Repair(_later_system_as_user, "suasu sus"),
     Repair(_one_opening_system_message, "ssu"),
     Repair(_system_as_user, "su"),
+    Repair(_some_question, "a"),
     Repair(_user_first, "au"),
     Repair(_roles_take_turns, "uu uaau"),
 )
@@ -160,13 +201,16 @@ def _sample(letters: str) -> tuple[Messages, list[Json], list[str]]:
     messages: Messages = []
     ids: list[str] = []
     for letter in letters.removeprefix("+"):
-        message: Json = {"role": ROLES.get(letter, "assistant"), "content": "" if letter in "cC" else text()}
-        if letter in "cCt":
+        message: Json = {"role": ROLES.get(letter, "assistant"), "content": "" if letter in "cCx" else text()}
+        if letter in "cCtx":
             ids = [f"call_{number:024}" for number in range(1 + (letter == "C"))]
             message["tool_calls"] = [
                 {"type": "function", "id": each, "function": {"name": text(), "arguments": {"a": text()}}}
                 for each in ids
             ]
+            if letter == "x":
+                function = message["tool_calls"][0]["function"]
+                function["arguments"] = _dumps(function["arguments"])[:-2]
         elif letter == "r":
             message["tool_call_id"] = ids.pop(0)
         messages.append(message)
@@ -183,8 +227,9 @@ def generation_prompt(render: Callable[..., str], **variables: Any) -> str:
 
 
 class TemplateRepair:
-    def __init__(self, render: Callable[..., str]) -> None:
+    def __init__(self, render: Callable[..., str], calls: Calls) -> None:
         self._render = render
+        self._calls = calls
         self._reply_start = generation_prompt(render)
         self._repairs: list[Repair] = []
         for repair in reversed(REPAIRS):
@@ -200,14 +245,15 @@ class TemplateRepair:
     def adapt(self, messages: Messages, tools: list[Json]) -> Messages:
         renamed = {THOUGHT_FIELDS[0]: self._thought_field}
         messages = [{renamed.get(name, name): value for name, value in each.items()} for each in messages]
-        return _repaired(messages, tools, self._repairs)
+        return _repaired(messages, Setting(tools, self._calls), self._repairs)
 
     def _passes(self, tested: Repair, repairs: list[Repair]) -> bool:
+        mid_turn = ("assistant", "tool") if self._calls.answer_follows_results else ("assistant",)
         for letters in tested.samples.split():
             messages, tools, texts = _sample(letters)
-            messages = _repaired(messages, tools, repairs)
+            messages = _repaired(messages, Setting(tools, self._calls), repairs)
             prompt = self._prompt(messages, tools)
-            is_asked = messages[-1]["role"] == "assistant" or prompt.endswith(self._reply_start)
+            is_asked = messages[-1]["role"] in mid_turn or prompt.endswith(self._reply_start)
             if not (is_asked and all(text in prompt for text in texts)):
                 return False
             if [each["role"] for each in messages[-2:]] == ["tool"] * 2:
@@ -226,7 +272,7 @@ class TemplateRepair:
         return ""
 
 
-def _repaired(messages: Messages, tools: list[Json], repairs: list[Repair]) -> Messages:
+def _repaired(messages: Messages, setting: Setting, repairs: list[Repair]) -> Messages:
     for repair in repairs:
-        messages = list(repair.rewrite(messages, tools))
+        messages = list(repair.rewrite(messages, setting))
     return messages

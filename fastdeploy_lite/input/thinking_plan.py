@@ -41,11 +41,16 @@ class ThinkingPlanner:
         self._markers = model.vocabulary.markers
         self._config = config
         self._max_model_len = max_model_len
-        self._rule_maker = RuleMaker(config, self._encode_as_text, self._tokenizer.token_bytes)
+        self._rule_maker = RuleMaker(config, self._encode_as_text, model.vocabulary)
         self._empty_block = self._tokenizer.encode(self._template.empty_block)
 
     def switch(self, params: SamplingParams, enable_thinking: bool | None) -> bool | None:
         return thinking_switch(params, enable_thinking, self._config) if self._markers else None
+
+    def template_switch(self, params: SamplingParams, conversation: Conversation) -> bool | None:
+        """Some templates, such as the smallest Qwen3.5's, leave thinking off unless they are told."""
+        switch = self.switch(params, conversation.wants_thinking())
+        return True if switch is None and self._markers and speaks_of_thinking(params) else switch
 
     def chat(
         self,
@@ -72,7 +77,9 @@ class ThinkingPlanner:
         self, prompt: list[int], params: SamplingParams, enable_thinking: bool | None
     ) -> ThinkingPlan:
         switch = self.switch(params, enable_thinking)
-        start = start_after(self._last_turn(prompt), unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED)
+        start = start_after(
+            self._last_turn(prompt), self._template.format, unmarked=Phase.UNDECIDED, closed=Phase.UNDECIDED
+        )
         if start.phase == Phase.THINKING and switch is None:  # the caller wrote the opener
             switch = True
         if start.phase == Phase.UNDECIDED and switch is False and not self._begins_a_reply(prompt):

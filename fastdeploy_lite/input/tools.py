@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from msgspec import to_builtins
+
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.conversation import AllowedTools, Conversation, NamedTool
-from fastdeploy_lite.request import CALL_START, Constraint, ConstraintKind, Vocabulary
+from fastdeploy_lite.input.served_model import ServedModel
+from fastdeploy_lite.request import Constraint, ConstraintKind
 
 
 class ToolUse(NamedTuple):
@@ -13,7 +16,8 @@ class ToolUse(NamedTuple):
     banned: tuple[int, ...] = ()
 
 
-def tool_use(conversation: Conversation, vocabulary: Vocabulary) -> ToolUse:
+def tool_use(conversation: Conversation, model: ServedModel) -> ToolUse:
+    form, opener = model.vocabulary.calls, model.vocabulary.call_opener_id
     functions = [tool["function"] for tool in conversation.tools]
     choice, mode, parallel = (
         conversation.tool_choice,
@@ -21,11 +25,14 @@ def tool_use(conversation: Conversation, vocabulary: Vocabulary) -> ToolUse:
         conversation.parallel_tool_calls,
     )
     if mode == "none":
-        return ToolUse(banned=vocabulary.call_ids[:1] if functions else ())
+        return ToolUse(banned=(opener,) if functions and opener is not None else ())
     if choice == "auto" and not functions:
         return ToolUse()
-    if mode == "auto" and not vocabulary.call_ids:
-        message = f"This model has no {CALL_START} token. Set tool_choice to 'required' or to one tool."
+    if mode == "auto" and not model.knows_calls:
+        message = (
+            f"This model has no {form.opener} token, and its template shows no calls. Set tool_choice to "
+            "'required' or to one tool, or start the server with --tool-call-parser."
+        )
         raise RequestError(message, "tool_choice")
     names = {each["name"] for each in functions}
     if isinstance(choice, NamedTool):
@@ -37,5 +44,6 @@ def tool_use(conversation: Conversation, vocabulary: Vocabulary) -> ToolUse:
         raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
     # Without descriptions, so that tools which differ only in those share a grammar.
     needed = [{name: each.get(name) for name in ("name", "parameters", "strict")} for each in functions]
-    calls = Constraint.of(ConstraintKind.TOOL_CALLS, {"functions": needed, "parallel": parallel}, "tools")
+    source = {"functions": needed, "parallel": parallel, "format": to_builtins(form)}
+    calls = Constraint.of(ConstraintKind.TOOL_CALLS, source, "tools")
     return ToolUse(calls, required=mode == "required")

@@ -73,6 +73,7 @@ def _slot_record(request: Request) -> NDArray[Any]:
     slot["min_thought"] = rules.min_tokens
     slot["loop_guard"] = rules.loop_guard
     slot["closes_on_new_line"] = rules.closes_on_new_line
+    slot["call_opener"] = layout.NO_TOKEN if rules.call_opener is None else rules.call_opener
     _fill(slot, "wait_length", "wait", rules.wait)
     _fill(slot, "wrap_up_length", "wrap_up", rules.wrap_up)
     state = slot["state"]

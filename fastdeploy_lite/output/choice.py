@@ -85,7 +85,8 @@ class ChoiceWriter:
         self._stops = StopStrings(
             job.stop, include=job.params.include_stop_str_in_output, also_hold=self._marker_s_break
         )
-        self._calls = ToolCallReader()
+        self._calls = ToolCallReader(job.calls)
+        self._is_calling = False
         self._undecided = ""  # the start of a call, or of an answer that looks like one
         self._follows_marker = job.follows_marker
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
@@ -130,16 +131,15 @@ class ChoiceWriter:
                 delta.content = (self._stops.flush() + self._decided()).removesuffix(self._marker_s_break)
         elif output.label == Label.THINKING:
             self.reasoning_tokens += 1
-            delta.reasoning = self._text(output.token)
+            delta.reasoning = self._text(output)
         elif output.label == Label.TOOL_CALL:
-            delta.content = self._stops.flush()
-            delta.tool_calls = self._calls.feed(self._decided() + self._text(output.token))
+            self._write_call(delta, self._decided() + self._text(output))
         elif output.label == Label.CALL_OR_ANSWER:
-            self._undecided += self._text(output.token)
+            self._undecided += self._text(output)
         elif output.finish != Finish.STOP or self.job.params.include_stop_str_in_output:
             self._follows_marker &= not self.job.verbatim
             may_stop = self.tokens > self.job.params.min_tokens
-            delta.content = self._stops.feed(self._decided() + self._text(output.token), may_stop=may_stop)
+            delta.content = self._stops.feed(self._decided() + self._text(output), may_stop=may_stop)
         finish = Finish.STOP if self._stops.matched else output.finish
         return self._finish(delta, finish) if finish else delta
 
@@ -147,8 +147,18 @@ class ChoiceWriter:
         is_dropped = output.label == Label.ANSWER and self._follows_marker and not self.job.verbatim
         return is_dropped and self._shown_bytes[output.token].isspace()
 
-    def _text(self, token: int) -> str:
-        text = self._decoder.decode(self._shown_bytes[token])
+    def _write_call(self, delta: Delta, text: str) -> None:
+        if not self._is_calling:
+            self._is_calling = True
+            # The token that begins a spelled opener may end the answer too.
+            said, opener, _ = text.partition(self.job.calls.opener)
+            delta.content = self._stops.flush() + (said if opener and said.strip() else "")
+        delta.tool_calls = self._calls.feed(text)
+
+    def _text(self, output: TokenOutput) -> str:
+        text = self._decoder.decode(
+            self._shown_bytes[output.token] if output.call_text is None else output.call_text
+        )
         if self._follows_marker:
             text = text.lstrip()
             self._follows_marker = not text

@@ -1,12 +1,16 @@
-"""Reads tool calls from text that arrives in pieces. A grammar wrote it, so its shape is certain."""
+"""Reads tool calls from text that arrives in pieces. A grammar wrote it, so its shape is certain, and
+the engine has turned any arguments in tags into JSON."""
 
 import json
 import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
-HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
+from fastdeploy_lite.reply_formats import Calls
+
+JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 
 
 @dataclass(slots=True)
@@ -29,8 +33,17 @@ def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
     ]
 
 
+@cache
+def _head(form: Calls) -> re.Pattern[str]:
+    before = "|".join(re.escape(text or form.start) for text in form.before_name)
+    return re.compile(
+        f"(?:{before})({JSON_STRING if form.quotes_name else '.+?'}){re.escape(form.after_name)}"
+    )
+
+
 class ToolCallReader:
-    def __init__(self) -> None:
+    def __init__(self, form: Calls) -> None:
+        self._form = form
         self.calls = 0
         self._between = ""  # since the last call's arguments
         self._in_arguments = self._in_string = self._escaped = False
@@ -42,9 +55,10 @@ class ToolCallReader:
             piece = ToolCall(self.calls - 1)
             if not self._in_arguments:
                 self._between += text
-                if not (head := HEAD.search(self._between)):
+                if not (head := _head(self._form).search(self._between)):
                     break
-                piece = ToolCall(self.calls, id=f"call_{secrets.token_hex(12)}", name=json.loads(head[1]))
+                name = json.loads(head[1]) if self._form.quotes_name else head[1]
+                piece = ToolCall(self.calls, id=f"call_{secrets.token_hex(12)}", name=name)
                 text, self._between, self._in_arguments = self._between[head.end() :], "", True
                 self.calls += 1
             end = self._end_of_arguments(text)

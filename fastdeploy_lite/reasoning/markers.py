@@ -5,15 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fastdeploy_lite.errors import StartupError
+from fastdeploy_lite.reply_formats import ReplyFormat
 from fastdeploy_lite.request import Markers, Phase
 
 logger = logging.getLogger(__name__)
-
-OPENER = "<think>"
-CLOSER = "</think>"
-ANSWER_START, ANSWER_END = "<response>", "</response>"
-# As Qwen3, DeepSeek-R1 and ERNIE write it. It stands in for a template that shows none.
-USUAL_EMPTY_BLOCK = f"{OPENER}\n\n{CLOSER}\n\n"
 
 
 class Start(NamedTuple):
@@ -24,37 +19,35 @@ class Start(NamedTuple):
 def probe_markers(
     token_id: Callable[[str], int | None],
     line_breaks: Callable[[str], tuple[int, ...]],
+    form: ReplyFormat,
     parser: str | None,
-    template: str,
     empty_block: str,
 ) -> Markers | None:
     """`empty_block` is what the template writes with thinking off, and shows the closer's line breaks."""
-    think_end_id = token_id(CLOSER)
+    thinking = form.thinking
+    if parser and (missing := [text for text in (thinking.closer, *form.answer) if token_id(text) is None]):
+        raise StartupError(f"--reasoning-parser {parser} needs {missing[0]}, which the vocabulary lacks.")
+    think_end_id = token_id(thinking.closer)
     if think_end_id is None:
-        if parser:
-            raise StartupError(f"--reasoning-parser {parser} needs {CLOSER}, which the vocabulary lacks.")
         logger.info(
-            "The vocabulary has no %s: this model cannot reason, and is served as a plain one", CLOSER
+            "The vocabulary has no %s: this model cannot reason, and is served as a plain one",
+            thinking.closer,
         )
         return None
-    logger.info("Found %s in the vocabulary: think_end_id=%d", CLOSER, think_end_id)
-    opener, answer_start, answer_end = map(token_id, (OPENER, ANSWER_START, ANSWER_END))
-    inside, _, after = (empty_block or USUAL_EMPTY_BLOCK).removeprefix(OPENER).partition(CLOSER)
+    logger.info("Found %s in the vocabulary: think_end_id=%d", thinking.closer, think_end_id)
+    block = (empty_block or thinking.empty_block).removeprefix(thinking.opener)
+    inside, _, after = block.partition(thinking.closer)
     closer = (*line_breaks(inside[-1:]), think_end_id, *line_breaks(after))
-    is_open = parser in (None, "ernie45")  # vLLM's one name for both of ERNIE's formats
-    if parser in ("ernie-x1", "ernie_x1") or (
-        is_open and ANSWER_START in template and answer_start is not None
-    ):
-        if answer_start is None or answer_end is None:
-            raise StartupError(f"The ernie-x1 format needs {ANSWER_START} and {ANSWER_END} as tokens.")
-        return Markers(opener, think_end_id, closer, (answer_start, *line_breaks("\n")), answer_end)
-    return Markers(opener, think_end_id, closer)
+    answer_start, answer_end = map(token_id, form.answer) if form.answer else (None, None)
+    answer_opener = () if answer_start is None else (answer_start, *line_breaks("\n"))
+    return Markers(token_id(thinking.opener), think_end_id, closer, answer_opener, answer_end)
 
 
-def start_after(tail: str, *, unmarked: Phase, closed: Phase) -> Start:
+def start_after(tail: str, form: ReplyFormat, *, unmarked: Phase, closed: Phase) -> Start:
     """`tail` is the last turn. `unmarked` holds if it has no marker, `closed` if text follows a closer."""
-    opened_at, closed_at = tail.rfind(OPENER), tail.rfind(CLOSER)
-    follows_marker = tail.rstrip().endswith((OPENER, CLOSER, ANSWER_START))
+    opener, closer = form.thinking.opener, form.thinking.closer
+    opened_at, closed_at = tail.rfind(opener), tail.rfind(closer)
+    follows_marker = tail.rstrip().endswith((opener, closer, *form.answer[:1]))
     follows_marker &= max(opened_at, closed_at) >= 0
     if opened_at > closed_at:
         return Start(Phase.THINKING, follows_marker)

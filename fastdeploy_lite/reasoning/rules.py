@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.errors import RequestError, startup_step
-from fastdeploy_lite.request import MAX_PHRASE_TOKENS, UNLIMITED, ThinkingRules
+from fastdeploy_lite.request import MAX_PHRASE_TOKENS, UNLIMITED, ThinkingRules, Vocabulary
 from fastdeploy_lite.sampling_params import SamplingParams
 
 # Cut off without one, a model goes on thinking in its answer. docs/thinking.md has the measurement.
@@ -12,11 +12,12 @@ BUILT_IN_WRAP_UP = "\n\nTime is up, so I will give the final answer now.\n"
 
 
 class RuleMaker:
-    def __init__(self, config: Config, encode: Callable[[str], list[int]], token_bytes: list[bytes]) -> None:
+    def __init__(self, config: Config, encode: Callable[[str], list[int]], vocabulary: Vocabulary) -> None:
         """`encode` must make no control token of any text."""
         self._config = config
         self._encode = encode
-        self._token_bytes = token_bytes
+        self._token_bytes = vocabulary.token_bytes
+        self._call_opener = vocabulary.call_opener_id if vocabulary.calls.end_thinking else None
         with startup_step("Invalid option"):
             self._default_wait = self._wait(config.reasoning_wait)
             given = config.reasoning_wrap_up
@@ -40,6 +41,7 @@ class RuleMaker:
             loop_guard=config.reasoning_loop_guard and budget != UNLIMITED,
             # With tools, SmolLM3 closes within a line, and then calls again where it should answer.
             closes_on_new_line=may_call,
+            call_opener=self._call_opener if may_call else None,
         )
 
     def _wait(self, text: str) -> tuple[int, ...]:

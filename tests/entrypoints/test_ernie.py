@@ -4,16 +4,15 @@ import io
 import json
 from pydoc_data.topics import topics
 
-import numpy as np
 import pytest
 import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
-from fastdeploy_lite.input.conversation import Conversation
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from tests.gpu.random_model import TINY, write_random_model
+from tests.support.scripted import scripted_model
 from tests.support.server import Server, thought, user
 from tests.support.templates import THINKING_ERNIE
 
@@ -128,32 +127,7 @@ def x1(tmp_path_factory):
     write_ernie(
         folder, markers=[*MARKERS, "<tool_call>", "</tool_call>", "<|im_end|>"], template=THINKING_ERNIE
     )
-    llm = LLM(folder, speculative_config={"method": None}, max_model_len=512)
-    runner, tokenizer = llm._engine._runner, llm._model.tokenizer
-    forward = runner.forward
-
-    def reply(script, messages="Hi", *, tools=(), **fields):
-        """Each of the script's words is a wish, which stands until it has been written."""
-        wishes = [token for word in script for token in tokenizer.encode(word)]
-
-        def scripted(plan):
-            forward(plan)
-            (span,) = plan.spans
-            if not plan.admissions and wishes and wishes[:1] == span.tokens:
-                wishes.pop(0)
-            logits = np.zeros(SIZE + 9, np.float32)
-            logits[wishes[0] if wishes else tokenizer.token_id("<|im_end|>")] = 9
-            runner._device.kernels.upload(logits, runner._logits[runner.weights.decoder], 0)
-
-        runner.forward = scripted
-        options = {name: fields.pop(name) for name in fields.keys() & Conversation.model_fields}
-        params = SamplingParams(**{"temperature": 0, "max_tokens": 90, "reasoning_max_tokens": 2} | fields)
-        (result,) = llm.chat(
-            user(messages) if isinstance(messages, str) else messages, params, tools=list(tools), **options
-        )
-        return result.outputs, tokenizer.decode(result.outputs.token_ids)
-
-    return reply
+    return scripted_model(folder)
 
 
 THOUGHT, CLOSED = ["a", "s"], "as\n</think>\n\n"

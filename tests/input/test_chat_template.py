@@ -13,6 +13,7 @@ from fastdeploy_lite.input.messages import NO_RESULT, with_results_beside_calls
 from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.request import Phase
 from tests.support import templates
+from tests.support.calls import written
 from tests.support.conversations import MIXED, TOOLS, call, lost_from, result, said
 from tests.support.models import LARGE_MODEL, PLAIN_MODEL
 
@@ -21,8 +22,8 @@ PUBLISHED = {
     "SmolLM2": (PLAIN_MODEL, "tokenizer_config.json"),
     "SmolVLM": ("HuggingFaceTB/SmolVLM-256M-Instruct", "chat_template.json"),
 }
-OPENS = {"THINKING_ERNIE", "DEEPSEEK"}
-NAMES = [*PUBLISHED, *OPENS, "LLAMA_3", "QWEN_3", "STRICT"]
+OPENS = {"THINKING_ERNIE", "DEEPSEEK", "QWEN_3_8", "R1_DISTILL"}
+NAMES = [*PUBLISHED, *OPENS, "LLAMA_3", "LLAMA_3_1", "QWEN_3", "STRICT"]
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +71,9 @@ def test_no_order_of_roles_loses_a_text(named, name, kinds):
             cities = [f"city{index}-{each}." for each in range(kind)]
             messages.append(said("assistant", texts[-1], tool_calls=[call("f", city) for city in cities]))
             texts += cities
-    prompt, _ = render(named[name], messages)
-    assert [text for text in texts if text not in prompt] == []
+    for tools in ([], TOOLS):
+        prompt, _ = render(named[name], messages, tools=tools)
+        assert [text for text in texts if text not in prompt] == []
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"STRICT", "SmolVLM"}))
@@ -101,6 +103,7 @@ def test_the_empty_block_is_the_template_s_own(named):
     assert {name: each.empty_block for name, each in named.items() if each.empty_block} == {
         "SmolLM3": "<think>\n\n</think>\n",
         "QWEN_3": "<think>\n\n</think>\n\n",
+        "QWEN_3_8": "<think>\n\n</think>\n\n",
     }
 
 
@@ -118,17 +121,70 @@ def test_a_switch_in_a_system_message_counts_but_not_one_in_a_schema(named, toke
 
 def test_only_a_thinking_model_that_takes_results_for_questions_is_asked_to_go_on(named):
     conversation = Conversation(messages=MIXED, tools=TOOLS)
+    go_on = AFTER_RESULTS.format("<tool_call>")
     asked = [
         (name, switch)
         for name, switch in product(NAMES, (None, False))
-        if AFTER_RESULTS in named[name].render(conversation, switch)[0]
+        if go_on in named[name].render(conversation, switch)[0]
     ]
     assert asked == [("SmolLM3", None)]
-    assert AFTER_RESULTS not in named["SmolLM3"].render(conversation, None, has_budget=False)[0]
+    assert go_on not in named["SmolLM3"].render(conversation, None, has_budget=False)[0]
 
 
 def asking(*cities):
     return said("assistant", "", tool_calls=[call("f", city) for city in cities])
+
+
+@pytest.mark.parametrize(
+    ("name", "parser", "format_name"),
+    [
+        ("QWEN_3_8", None, "qwen3_xml"),
+        ("LLAMA_3_1", None, "llama3_json"),
+        ("R1_DISTILL", None, "deepseek_v3"),
+        ("DEEPSEEK_V3_1", None, "deepseek_v31"),
+        ("STRICT", None, "hermes"),
+        ("STRICT", "qwen3_coder", "qwen3_xml"),
+        ("R1_DISTILL", "hermes", "hermes"),
+    ],
+)
+def test_a_past_call_is_shown_as_the_model_is_held_to_write_it(tokenizer, name, parser, format_name):
+    template = ChatTemplate(tokenizer, getattr(templates, name), reads_images=False, call_parser=parser)
+    prompt, _ = render(template, [said("user", "Hi"), asking("Oslo"), result("Oslo", "Sleet")], tools=TOOLS)
+    assert template.format.call_parsers[0] == format_name
+    assert prompt.index(written(format_name, ("f", {"city": "Oslo"}))) < prompt.index("Sleet")
+
+
+@pytest.mark.parametrize("name", sorted(NAMES))
+def test_a_call_that_was_cut_short_reaches_the_model_too(named, name):
+    cut = said("assistant", "", tool_calls=[{"function": {"name": "f", "arguments": '{"city": "Osl'}}])
+    assert "Osl" in render(named[name], [said("user", "Hi"), cut, said("tool", "Failed")])[0]
+
+
+def test_a_template_with_another_switch_and_no_turn_after_results_is_followed(tokenizer):
+    template = ChatTemplate(tokenizer, templates.DEEPSEEK_V3_1, reads_images=False)
+    question = Conversation(messages=[said("user", "Hi")])
+    phases = [template.render(question, switch)[1].phase for switch in (None, True, False)]
+    assert phases == [Phase.ANSWERING, Phase.THINKING, Phase.ANSWERING]
+    assert render(template, [said("user", "Hi"), asking("a"), result("a", "1")])[0].endswith("[tool]1")
+
+
+@pytest.mark.parametrize(
+    ("effort", "given", "shown"),
+    [
+        (None, None, "xhigh"),
+        ("minimal", None, "low"),
+        ("low", None, "low"),
+        ("medium", None, "medium"),
+        ("high", None, "xhigh"),
+        ("max", None, "xhigh"),
+        ("low", "high", "xhigh"),
+        (None, "none", "low"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_takes(named, effort, given, shown):
+    kwargs = {"reasoning_effort": given} if given else {}
+    conversation = Conversation(messages=[said("user", "Hi")], chat_template_kwargs=kwargs)
+    assert named["QWEN_3_8"].render(conversation, None, effort=effort)[0].startswith(f"Effort: {shown}\n")
 
 
 @pytest.mark.parametrize(

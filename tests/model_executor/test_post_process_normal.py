@@ -26,9 +26,9 @@ from fastdeploy_lite.sampling_params import SamplingParams
 from fastdeploy_lite.step import Interruption
 from tests.support.thinking_rules import expected_reply
 
-TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"", b""]
+TEXTS = [b"", b"", b"<think>", b"</think>", b"\n", b"a", b"b", b"<response>", b"<call>", b"", b""]
 TEXTS += [b"\xf0\x9f", b"\x98", b"\x80"]
-EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, TURN, PAD, LEAD, MIDDLE, TAIL = range(len(TEXTS))
+EOS, OTHER_EOS, OPEN, CLOSE, SPACE, A, B, RESPONSE, CALL, TURN, PAD, LEAD, MIDDLE, TAIL = range(len(TEXTS))
 SHORT, LONG = Markers(OPEN, CLOSE, (CLOSE,)), Markers(OPEN, CLOSE, (SPACE, CLOSE, SPACE, RESPONSE))
 WRAPPED = Markers(OPEN, CLOSE, (SPACE, CLOSE, SPACE), answer_opener=(RESPONSE, SPACE))
 FORMATS = [SHORT, LONG, WRAPPED]
@@ -127,6 +127,25 @@ def test_forcing_beats_the_grammar_which_beats_bans_which_beat_bias(device, aske
 def test_a_grammar_leaves_the_answer_s_opener_free_unless_a_call_must_come(device, must_call, expected):
     asked = replace(request(3, Phase.ANSWERING), must_call=must_call)
     assert [outcome[0] for outcome in generate(device, asked, [[RESPONSE]], WRAPPED, allowed=[A])] == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "budget", "expected"),
+    [
+        (ThinkingRules(call_opener=CALL), 2, [B, CALL, B, B, B, B]),
+        (ThinkingRules(call_opener=CALL, wrap_up=(A,)), 3, [B, CALL, B, B, B, B]),
+        (ThinkingRules(call_opener=CALL), 1, [B, SPACE, CLOSE, SPACE, B, B]),
+        (ThinkingRules(2, wait=(A,), call_opener=CALL), 2, [B, A, SPACE, CLOSE, SPACE, B]),
+        (ThinkingRules(), 2, [B, CALL, SPACE, CLOSE, SPACE, B]),
+    ],
+    ids=["ends it", "before the wrap-up", "budget first", "under the minimum", "mused"],
+)
+def test_a_call_s_opener_may_end_the_thinking_and_no_closer_then_follows(device, rules, budget, expected):
+    asked = replace(request(6, budget=budget), thinking_rules=rules)
+    outcomes = generate(device, asked, [[B], [CALL], [B]], WRAPPED, preempt_at=(2, 3))
+    assert [outcome[0] for outcome in outcomes] == expected
+    if CLOSE not in expected:
+        assert outcomes[1] == (CALL, Label.ANSWER, Finish.UNFINISHED, ThinkingEnd.MODEL)
 
 
 wishes = st.lists(st.lists(st.integers(0, len(TEXTS) - 1), max_size=3, unique=True), min_size=1, max_size=20)
@@ -232,6 +251,7 @@ def test_random_requests_follow_an_independent_model_of_the_rules(device):
             min_tokens=int(rng.choice([0, rng.integers(12)])),
             wait=phrase(1),
             closes_on_new_line=bool(rng.integers(2)),
+            call_opener=CALL if rng.integers(2) else None,
             wrap_up=wrap_up if budget < 0 or 2 * len(wrap_up) <= budget else (),
         )
         asked = replace(

@@ -27,6 +27,14 @@ class Language:
                 position = position and position.after(data[at : at + piece])
         return position
 
+    def as_json(self, text, piece=1):
+        """With its arguments in tags turned into JSON."""
+        position, data, turned = self.grammar.start(), text.encode(), b""
+        for at in range(0, len(data), piece):
+            position = position.after(data[at : at + piece])
+            turned += data[at : at + piece] if position.as_json() is None else position.as_json()
+        return turned.decode()
+
     def __contains__(self, text):
         """However it is cut into tokens."""
         (verdict,) = {bool((end := self.after(text, piece)) and end.can_end()) for piece in (1, 3, 7)}

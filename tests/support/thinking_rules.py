@@ -49,9 +49,12 @@ def expected_reply(request, vocabulary, rankings, interruption=None):
             token, too_soon = wish(opener), len(tokens(Label.THINKING)) < rules.min_tokens
             if rest_of_wait:
                 yield Written(rest_of_wait.pop(0), Label.THINKING, True)
-            elif too_soon and token in (closer, *eos, rules.wait[0]):
+            elif too_soon and token in (closer, *eos, rules.call_opener, rules.wait[0]):
                 first, *rest_of_wait = rules.wait
                 yield Written(first, Label.THINKING)
+            elif token == rules.call_opener:
+                yield Written(token, Label.ANSWER, end=ThinkingEnd.MODEL)
+                return
             elif token == closer != markers.closer[0] and rules.closes_on_new_line and is_within_a_line():
                 yield Written(markers.closer[0], Label.THINKING)
             elif token in (closer, *eos):

@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from fastdeploy_lite.entrypoints.serving.calls import Calls
 from fastdeploy_lite.entrypoints.serving.encoding import Json, json_response
 from fastdeploy_lite.errors import RequestError
-from fastdeploy_lite.reasoning.markers import CLOSER
 
 
 def add_status_routes(app: FastAPI, calls: Calls) -> None:
@@ -18,7 +17,7 @@ def add_status_routes(app: FastAPI, calls: Calls) -> None:
         "created": int(time.time()),
         "owned_by": "fastdeploy_lite",
         "max_model_len": calls.processor.max_model_len,
-        "supports_reasoning": calls.tokenizer.token_id(CLOSER) is not None,
+        "supports_reasoning": calls.processor.can_reason,
     }
 
     @app.get("/v1/models")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
-from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
+from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position, joined_as_json
 from fastdeploy_lite.model_executor.guided_decoding.token_masks import (
     MOST_REFUSALS,
     Refusal,
@@ -23,7 +23,7 @@ PIECE_BYTES = 8  # between looks at the clock
 # One slow token may be the machine's fault, so it takes a few to fail a reply, and quick ones are credited.
 MOST_STRIKES, CREDIT = 3, 1 / 16
 NO_BYTE = 0  # stands for end-of-text, which is refused where a NUL would be
-ENDINGS = (NO_BYTE, *b"\n}")
+ENDINGS = (NO_BYTE, *b"\n}/")  # the slash is a closing tag's
 
 
 class Objection(NamedTuple):
@@ -33,17 +33,24 @@ class Objection(NamedTuple):
     mask: Mask  # to sample again with. None: the pick must wait for a later step
 
 
+class _Step(NamedTuple):
+    token: int
+    position: Position  # after it
+    as_json: bytes | None
+
+
 class Cursor:
     """A pick is a place in this step: 0 after the committed text, and one more after each draft."""
 
     def __init__(self, grammar: Grammar, masks: TokenMasks, position: Position | None = None) -> None:
         self.grammar = grammar
         self.exits: tuple[int, ...] = ()  # tokens that may leave the grammar here
+        self.as_json: bytes | None = None  # of the last token committed; see `Position.as_json`
         self._masks = masks
         self._ends = masks.vocabulary.eos_ids
         self._position = position
         self._drafts: list[int] = []
-        self._ahead: list[tuple[int, Position]] = []  # tokens that are allowed but not yet committed
+        self._ahead: list[_Step] = []  # tokens that are allowed but not yet committed
         self._narrowed: Mask = None
         self._narrowed_pick = 0
         self._refusals: tuple[Refusal, ...] = ()
@@ -81,7 +88,7 @@ class Cursor:
     def judge(self, tokens: list[int]) -> Objection | None:
         """Takes each pick's sample. None counts after one that differs from its draft."""
         for pick, token in enumerate(tokens):
-            is_known = pick < len(self._ahead) and self._ahead[pick][0] == token
+            is_known = pick < len(self._ahead) and self._ahead[pick].token == token
             if not is_known and (objection := self._judge(pick, token)):
                 del self._ahead[pick:]
                 if objection.mask is None:
@@ -97,9 +104,9 @@ class Cursor:
         """Commits a token that has been judged. False at a dead end."""
         self._drafts.clear()
         self._narrowed_pick = 0
-        if not self._ahead or self._ahead[0][0] != token:
+        if not self._ahead or self._ahead[0].token != token:
             return False
-        self._position = self._ahead.pop(0)[1]
+        _, self._position, self.as_json = self._ahead.pop(0)
         return True
 
     def skip_marker(self) -> None:
@@ -137,18 +144,21 @@ class Cursor:
 
     def _at(self, pick: int) -> Position:
         self._position = self._position or self.grammar.start()
-        return self._ahead[pick - 1][1] if pick else self._position
+        return self._ahead[pick - 1].position if pick else self._position
 
     def _try(self, pick: int, token: int) -> bool:
         position, text = self._at(pick), self._masks.texts[token]
         if not text:
-            onward = position if token in self._ends and position.can_end() else None
+            onward, as_json = position if token in self._ends and position.can_end() else None, None
         elif len(text) <= PIECE_BYTES:
             onward = self._after(position, text)
+            as_json = onward.as_json() if onward else None
         else:
-            *_, onward = self._walk(position, text, PIECE_BYTES)
+            *_, onward = walked = list(self._walk(position, text, PIECE_BYTES))
+            pieces = (text[at : at + PIECE_BYTES] for at in range(0, len(text), PIECE_BYTES))
+            as_json = joined_as_json(zip(pieces, (each.as_json() for each in walked if each), strict=False))
         if onward:
-            self._ahead[pick:] = [(token, onward)]
+            self._ahead[pick:] = [_Step(token, onward, as_json)]
         return onward is not None
 
     def _walk(self, position: Position, text: bytes, size: int) -> Iterator[Position | None]:

@@ -7,6 +7,7 @@ from fastdeploy_lite.model_executor.guided_decoding.readers.bare_text import Bar
 from fastdeploy_lite.model_executor.guided_decoding.readers.frames import compile_frame, frame_start
 from fastdeploy_lite.model_executor.guided_decoding.readers.json_text import json_start
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
+from fastdeploy_lite.model_executor.guided_decoding.readers.tagged_arguments import tagged_start
 from fastdeploy_lite.model_executor.guided_decoding.tables import Places, Tables
 
 # All the replies under one grammar share an allowance, and sit out steps when it is spent.
@@ -41,5 +42,6 @@ class Grammar:
     def _part_start(self, index: int) -> Position:
         part = self._parts[index]
         if part.is_json:
-            return json_start(self._places, part.place, spaced=not self._frame)
+            start = json_start(self._places, part.place, spaced=not self._frame)
+            return tagged_start(start, part.tags) if part.tags else start
         return BareText(strings.begin(*self._places[part.place]))  # type: ignore[arg-type]

@@ -1,8 +1,9 @@
 """Holds one reply's answer to its grammars. Thinking is free text, and never reaches them."""
 
-from fastdeploy_lite.model_executor.guided_decoding.bare_call import BareCall
+from fastdeploy_lite.model_executor.guided_decoding.call_start import CallStart
 from fastdeploy_lite.model_executor.guided_decoding.cursor import Cursor, Objection
 from fastdeploy_lite.model_executor.guided_decoding.grammar import Grammar
+from fastdeploy_lite.model_executor.guided_decoding.readers.either import AnswerOrCall
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import Position
 from fastdeploy_lite.model_executor.guided_decoding.token_masks import TokenMasks
 from fastdeploy_lite.request import Finish, Label, Phase, Request, TokenOutput
@@ -25,15 +26,28 @@ class Guide:
         self._thinking = request.phase == Phase.THINKING
         self._answering = False
         self._calls = calls  # until they have begun, or can no longer
-        self._cursor = Cursor(answer, masks) if answer else None
-        if self._cursor and calls:
-            self._cursor.exits = vocabulary.call_ids[:1]
-        self._bare_call = BareCall(calls) if calls and not answer else None
+        self._call_opener = vocabulary.call_opener_id
+        self._cursor: Cursor | None = None
+        self._call_start: CallStart | None = None  # while text can begin the calls
         self._label = Label.ANSWER
         turns = (self._opener, markers.think_end_id, *markers.answer_opener[:1]) if markers else ()
-        self._turning_points = {*turns, *vocabulary.eos_ids, *vocabulary.call_ids[:1]}
+        self._turning_points = {*turns, *vocabulary.eos_ids, self._call_opener}
         if calls and request.must_call:
             self._begin_calls(calls)
+        elif calls and answer:
+            self._offer_both(answer, calls)
+        elif calls:
+            self._call_start = CallStart(calls, vocabulary, only_at_start=False)
+        elif answer:
+            self._cursor = Cursor(answer, masks)
+
+    def _offer_both(self, answer: Grammar, calls: Grammar) -> None:
+        start = None
+        if self._call_opener is None or not self._vocabulary.calls.needs_opener:
+            start = AnswerOrCall(answer.start(), calls.start())
+            self._call_start = CallStart(calls, self._vocabulary, only_at_start=True)
+        self._cursor = Cursor(answer, self._masks, start)
+        self._cursor.exits = () if self._call_opener is None else (self._call_opener,)
 
     @property
     def _binding(self) -> Cursor | None:
@@ -47,7 +61,7 @@ class Guide:
     def takes_drafts(self) -> bool:
         """Drafts stay within one phase, and away from slow grammars."""
         cursor = self._cursor
-        is_steady = not self._bare_call and (not cursor or (cursor.takes_drafts and not cursor.exits))
+        is_steady = not cursor or (cursor.takes_drafts and not (cursor.exits or self._call_start))
         return self._thinking or (self._answering and is_steady)
 
     @property
@@ -60,9 +74,12 @@ class Guide:
 
     def try_draft(self, token: int) -> bool:
         """Moves past a draft token for this step, if it may come next."""
-        return token not in self._turning_points and (
-            not (cursor := self._binding) or cursor.try_draft(token)
-        )
+        if token in self._turning_points:
+            return False
+        if cursor := self._binding:
+            return cursor.try_draft(token)
+        watch = None if self._thinking else self._call_start
+        return not (watch and watch.could_begin_with(self._masks.texts[token]))
 
     def judge(self, tokens: list[int]) -> Objection | None:
         return cursor.judge(tokens) if (cursor := self._binding) else None
@@ -79,13 +96,24 @@ class Guide:
             self._thinking = (self._thinking or output.token == self._opener) and not output.thinking_end
             if self._cursor:
                 self._cursor.skip_marker()
-        elif self._calls and output.token == self._vocabulary.call_ids[0]:
-            self._begin_calls(self._calls, self._calls.start().after(self._masks.texts[output.token]))
-            output.label = Label.TOOL_CALL
+        elif output.thinking_end and self._thinking and self._label == Label.TOOL_CALL and self._cursor:
+            self._open_calls(
+                self._cursor.grammar, output
+            )  # they were required, and have cut the thinking short
+        elif self._calls and output.token == self._call_opener:
+            self._open_calls(self._calls, output)
+        elif self._calls and self._call_start and self._masks.texts[output.token] and not output.finish:
+            self._watch_for_calls(self._calls, self._call_start, output)
         elif self._cursor:
             self._follow_grammar(self._cursor, output)
-        elif self._calls:
-            self._follow_free_answer(self._calls, output)
+        elif (
+            self._calls
+            and output.token == self._answer_end
+            and output.finish == Finish.STOP
+            and self._tokens_left
+        ):
+            self._begin_calls(self._calls).exits = self._vocabulary.eos_ids
+            output.finish = Finish.UNFINISHED
 
     def _follow_grammar(self, cursor: Cursor, output: TokenOutput) -> None:
         ends_text = output.token in self._vocabulary.eos_ids
@@ -94,27 +122,40 @@ class Guide:
             output.finish = Finish.COMPLETE
             return
         if cursor.exits and self._masks.texts[output.token].strip():
-            self._calls, cursor.exits = None, ()  # a constrained answer or a call has begun
+            cursor.exits = ()  # a constrained answer or a call has begun
+            self._calls = self._calls if self._call_start else None
         if cursor.is_too_slow:
             output.finish = Finish.TOO_SLOW
         elif not cursor.advance(output.token):
             output.finish = Finish.STUCK
         elif ends_text or (output.finish == Finish.LENGTH and cursor.is_finished()):
             output.finish = Finish.COMPLETE
+        if output.label == Label.TOOL_CALL:
+            self._give_text(output, cursor.as_json)
 
-    def _follow_free_answer(self, calls: Grammar, output: TokenOutput) -> None:
-        if self._bare_call and not output.finish:
-            label = self._bare_call.label(self._vocabulary.token_bytes[output.token])
-            output.label = label or Label.ANSWER
-            if label == Label.TOOL_CALL:
-                self._begin_calls(calls, self._bare_call.position)
-            elif label == Label.ANSWER:
-                self._bare_call = None
-        elif output.token == self._answer_end and output.finish == Finish.STOP and self._tokens_left:
-            self._begin_calls(calls).exits = self._vocabulary.eos_ids
-            output.finish = Finish.UNFINISHED
+    def _watch_for_calls(self, calls: Grammar, watch: CallStart, output: TokenOutput) -> None:
+        label = watch.label(self._masks.texts[output.token])
+        if label == Label.TOOL_CALL:
+            self._begin_calls(calls, watch.position)
+            self._give_text(output, watch.position.as_json() if watch.position else None)
+        elif watch.is_over:
+            self._call_start = None
+            self._calls = None if self._cursor else calls
+        if self._cursor and label != Label.TOOL_CALL:
+            self._follow_grammar(self._cursor, output)
+        output.label = label
+        if label == Label.CALL_OR_ANSWER:
+            self._give_text(output, None)
+
+    def _open_calls(self, calls: Grammar, output: TokenOutput) -> None:
+        self._begin_calls(calls, calls.start().after(self._masks.texts[output.token]))
+        self._thinking, output.label = False, Label.TOOL_CALL
 
     def _begin_calls(self, calls: Grammar, begun: Position | None = None) -> Cursor:
         self._cursor = Cursor(calls, self._masks, begun)
-        self._calls, self._bare_call, self._label = None, None, Label.TOOL_CALL
+        self._calls, self._call_start, self._label = None, None, Label.TOOL_CALL
         return self._cursor
+
+    def _give_text(self, output: TokenOutput, as_json: bytes | None) -> None:
+        is_hidden = not self._vocabulary.token_bytes[output.token]
+        output.call_text = self._masks.texts[output.token] if as_json is None and is_hidden else as_json

@@ -7,6 +7,8 @@ from decimal import Decimal
 
 from msgspec import Raw, Struct, msgpack
 
+from fastdeploy_lite.reply_formats import Tags
+
 Ranges = tuple[int, ...]  # of code points: each run's first, and then the first after it
 Edges = tuple[tuple[tuple[int, int], ...], ...]  # for each state, its pairs of a label and the next state
 
@@ -82,6 +84,7 @@ Shape = Keyword | Number | Words | Text | Array | Object
 class Part(Struct, array_like=True):
     place: int
     is_json: bool  # if not, the text of a string stands bare
+    tags: Tags | None = None  # it is an object, whose members are written in these
 
 
 class Tables(Struct, array_like=True):

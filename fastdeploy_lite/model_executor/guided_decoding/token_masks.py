@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_lite.model_executor.guided_decoding.readers.position import ByteSet
-from fastdeploy_lite.request import CALL_END, CALL_START, Vocabulary
+from fastdeploy_lite.request import Vocabulary
 from fastdeploy_lite.step import Mask
 
 Bits = NDArray[np.uint32]
@@ -39,7 +39,7 @@ class TokenMasks:
         ):
             if token is not None:
                 texts[token] = b""
-        for token, text in zip(vocabulary.call_ids, (CALL_START, CALL_END), strict=False):
+        for text, token in vocabulary.call_ids.items():
             texts[token] = text.encode()
         self._bytes = np.frombuffer(b"".join(texts), np.uint8)
         self._lengths = np.fromiter(map(len, texts), np.int32, len(texts))

@@ -18,7 +18,12 @@ from unittest.mock import MagicMock
 import numpy as np
 from msgspec import Struct
 
-from fastdeploy_lite.model_executor.guided_decoding.readers.position import ALL_BYTES, ByteSet, Position
+from fastdeploy_lite.model_executor.guided_decoding.readers.position import (
+    ALL_BYTES,
+    ByteSet,
+    Position,
+    joined_as_json,
+)
 
 END = 256
 # No text matches a hole's token: free text is made to exclude this noncharacter, and no rule takes 0xFF.
@@ -144,12 +149,14 @@ class _Parser:
 class _Frame(Position):
     parser: _Parser
     readings: list[Reading]
+    json: bytes | None = None
 
     def after(self, data: bytes) -> Position | None:
         parser, readings = self.parser, self.readings
         node, part = readings[0]
         if part and len(readings) == 1 and (moved := part.after(data)) and moved.is_enclosed():
-            return _Frame(parser, [(node, moved)])
+            return _Frame(parser, [(node, moved)], moved.as_json())
+        steps = []
         for piece in [data[at : at + 1] for at in range(len(data))] if parser.has_holes else [data]:
             within = [(node, moved) for node, part in readings if part and (moved := part.after(piece))]
             outside = [
@@ -159,7 +166,11 @@ class _Frame(Position):
             ]
             if not (readings := parser.spread([*within, *outside])):
                 return None
-        return _Frame(parser, readings)
+            steps.append((piece, within[0][1].as_json() if within else None))
+        return _Frame(parser, readings, joined_as_json(steps))
+
+    def as_json(self) -> bytes | None:
+        return self.json
 
     def next_bytes(self) -> ByteSet:
         own = (part.next_bytes() if part else self.parser.allowed(node) for node, part in self.readings)

@@ -34,13 +34,26 @@ STARTS: dict[type, ByteSet] = {Text: 1 << QUOTE, Words: 1 << QUOTE, Number: byte
 STARTS |= {kind: byte_set(opener) for kind, opener in OPENERS.items()}
 NUMBER_BYTES, EXPONENT_BYTES = byte_set(b"-+.0123456789eE"), byte_set(b"eE")
 BREAKS, SPACES = byte_set(b"\n\r"), byte_set(b" \t")
-UNQUOTED = ALL_BYTES & ~byte_set([*range(32), QUOTE])
+ESCAPED = byte_set([*range(32), QUOTE, BACKSLASH])
 CONTINUATIONS, ESCAPE_BYTES = byte_set(range(0x80, 0xC0)), byte_set(b'"\\/bfnrtu0123456789acdeABCDEF')
 
 
 def json_start(places: Places, place: int, *, spaced: bool) -> Position:
     value = _Value(places, None, None, {Lane(shape): [] for shape in places[place]})
     return _Gap(value) if spaced else value
+
+
+def member_apart(due: Position) -> Position:
+    """Takes the position after a key's colon, and reads that member's value as a text of its own."""
+    assert isinstance(due, _Gap) and isinstance(due.point, _Value)
+    value = due.point
+    return _ValueApart(value.places, value.container, value.key, value.lanes)
+
+
+def after_member(position: Position) -> Position | None:
+    """Where its object goes on, if a value that is read apart can end here."""
+    end = position.ended() if isinstance(position, _Number) else position
+    return end.then if isinstance(end, _End) else None
 
 
 class _Point(Position):
@@ -83,6 +96,8 @@ class _Gap(Position):
 
 
 class _End(Position):
+    then: Position | None = None
+
     def after(self, data: bytes) -> None:
         return None
 
@@ -226,6 +241,11 @@ class _Value(_Point):
         return _Gap(_Container(container.outer, container.opener, container.indent, list(onward), members))
 
 
+class _ValueApart(_Value):
+    def filled(self, lanes: list[Lane], value: Any) -> Position | None:
+        return (then := super().filled(lanes, value)) and _End(then)
+
+
 class _Keyword(Position):
     then: Position | None
     rest: bytes
@@ -247,20 +267,20 @@ class _Number(Position):
     def after(self, data: bytes) -> Position | None:
         end = NUMBER_TEXT.match(data).end()  # type: ignore[union-attr]
         if not end:
-            return _onward(self._ended(), data)
+            return _onward(self.ended(), data)
         text = self.text + data[:end]
         lanes = [lane for lane in self.lanes if numbers.can_finish(lane.shape, lane.excluded, text)]
         return _onward(_Number(self.value, lanes, text), data[end:]) if lanes else None
 
     def next_bytes(self) -> ByteSet:
-        return NUMBER_BYTES | (ended.next_bytes() if (ended := self._ended()) else 0)
+        return NUMBER_BYTES | (ended.next_bytes() if (ended := self.ended()) else 0)
 
     def can_end(self) -> bool:
-        return isinstance(self._ended(), _End)
+        return isinstance(self.ended(), _End)
 
     def preferred(self, refused: int) -> ByteSet:
         """A model that meant to stop adds no digit, and gets an exponent only if digits cannot help."""
-        ended = self._ended()
+        ended = self.ended()
         if not bytes([refused]).isdigit():
             if ended:
                 return ~NUMBER_BYTES & ended.preferred(refused)
@@ -272,7 +292,7 @@ class _Number(Position):
         size = abs(float(self.text))
         return size > max(lane.shape.high, -lane.shape.low) or (size > 0 and b"." in self.text)
 
-    def _ended(self) -> Position | None:
+    def ended(self) -> Position | None:
         lanes = [lane for lane in self.lanes if numbers.is_finished(lane.shape, lane.excluded, self.text)]
         return self.value.filled(lanes, numbers.value_of(self.text)) if lanes else None
 
@@ -306,11 +326,11 @@ class _String(Position):
         for _, spelling in self.spellings:
             plain |= spelling.first_bytes(self.text)
             ends |= spelling.is_finished(self.text)
-        return plain & UNQUOTED | bool(plain) << BACKSLASH | ends << QUOTE
+        return plain & ~ESCAPED | bool(plain) << BACKSLASH | ends << QUOTE
 
     def preferred(self, refused: int) -> ByteSet:
         """An escape is for the characters that need one."""
-        needs_one = any(spelling.first_bytes(self.text) & ~UNQUOTED for _, spelling in self.spellings)
+        needs_one = any(spelling.first_bytes(self.text) & ESCAPED for _, spelling in self.spellings)
         return ALL_BYTES if self.partial or needs_one else ~(1 << BACKSLASH)
 
     def is_enclosed(self) -> bool:

@@ -45,3 +45,13 @@ class Position(Struct, eq=False):
     def certain(self) -> bytes:
         """What must come next, in its usual spelling."""
         return b""
+
+    def as_json(self) -> bytes | None:
+        """The data that led here, with any arguments in tags turned into JSON. None: it had none."""
+        return None
+
+
+def joined_as_json(steps: Iterable[tuple[bytes, bytes | None]]) -> bytes | None:
+    """Takes pieces of data, each with what `as_json` gave after it."""
+    texts = [(text is not None, piece if text is None else text) for piece, text in steps]
+    return b"".join(text for _, text in texts) if any(is_changed for is_changed, _ in texts) else None

@@ -4,14 +4,15 @@ import json
 import re
 from typing import Any
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, convert, msgpack
 
 from fastdeploy_lite.model_executor.guided_decoding.readers.frames import HOLE_TEXT, hole_token
 from fastdeploy_lite.model_executor.guided_decoding.tables import NO_LIMIT, Part, Shape, Tables, Words
 from fastdeploy_lite.model_executor.guided_decoding.translation.refusal import UnenforceableError
 from fastdeploy_lite.model_executor.guided_decoding.translation.regex_automaton import text_shape
 from fastdeploy_lite.model_executor.guided_decoding.translation.schema_tables import add_schema
-from fastdeploy_lite.request import CALL_END, CALL_START, Constraint, ConstraintKind
+from fastdeploy_lite.reply_formats import Calls, Tags
+from fastdeploy_lite.request import Constraint, ConstraintKind
 
 Format = dict[str, Any]  # a node of an xgrammar structural tag
 
@@ -36,7 +37,9 @@ def to_tables(constraint: Constraint) -> Tables:
         case ConstraintKind.STRUCTURAL_TAG:
             frame = _with_holes(_format_of(source), parts)
         case ConstraintKind.TOOL_CALLS:
-            frame = _tool_calls(source["functions"], source["parallel"], parts)
+            frame = _tool_calls(
+                source["functions"], source["parallel"], convert(source["format"], Calls), parts
+            )
     tag = json.dumps({"type": "structural_tag", "format": frame}, ensure_ascii=False) if frame else ""
     return Tables([Raw(msgpack.encode(shapes)) for shapes in parts.places], parts.parts, tag)
 
@@ -48,8 +51,8 @@ class _Parts:
         self.places: list[list[Shape]] = []
         self.parts: list[Part] = []
 
-    def json(self, schema: Any, **options: bool) -> int:
-        self.parts.append(Part(add_schema(self.places, schema, **options), is_json=True))
+    def json(self, schema: Any, tags: Tags | None = None, **options: bool) -> int:
+        self.parts.append(Part(add_schema(self.places, schema, **options), is_json=True, tags=tags))
         return hole_token(len(self.parts) - 1)
 
     def regex(self, pattern: str) -> int:
@@ -110,21 +113,31 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _tool_calls(functions: list[dict[str, Any]], parallel: bool, parts: _Parts) -> Format:
-    """Written as SmolLM3, Qwen and ERNIE all write them. output/tool_calls.py reads this."""
-    calls = []
-    for function in functions:
-        schema = function.get("parameters") or {"properties": {}}
-        if not (
-            schema.get("properties", True) or schema.keys() & {"additionalProperties", "patternProperties"}
-        ):
-            schema = schema | {"additionalProperties": False}
-        try:
-            arguments = parts.json(schema, strict=bool(function.get("strict")), is_object=True)
-        except UnenforceableError as error:
-            raise UnenforceableError(f"in the parameters of {function['name']}, {error}") from None
-        head = f'{{"name": {_literal(function["name"])}, "arguments": '
-        calls.append(f"{_literal(head)} Token({arguments})")
-    call = rf'{CALL_SPACE} {_literal(CALL_START)} "\n"? ({" | ".join(calls)}) "}}" "\n"? {_literal(CALL_END)}'
+def _optional(text: str) -> str:
+    return f"{_literal(text)}?" if text else ""
+
+
+def _tool_calls(functions: list[dict[str, Any]], parallel: bool, form: Calls, parts: _Parts) -> Format:
+    """output/tool_calls.py reads this."""
+    bodies = " | ".join(_name_and_arguments(function, form, parts) for function in functions)
+    padding, separator = _optional(form.padding), form.separator.strip()
+    call = f"{_literal(form.start)} {padding} ({bodies}) {_literal(form.tail)} {padding} {_literal(form.end)}"
+    start = _literal(form.section_start) if form.needs_opener else _optional(form.section_start)
+    between = f"{CALL_SPACE} ({_literal(separator)} {CALL_SPACE})?" if separator else CALL_SPACE
     # Without the last space, a model that ends a call with a line break would have to make another.
-    return _grammar(f"call+ {CALL_SPACE}" if parallel else "call", f"call ::= {call}")
+    calls = f"call ({between} call)* {CALL_SPACE}" if parallel else "call"
+    return _grammar(f"{CALL_SPACE} {start} {calls} {_literal(form.section_end)}", f"call ::= {call}")
+
+
+def _name_and_arguments(function: dict[str, Any], form: Calls, parts: _Parts) -> str:
+    name, schema = function["name"], function.get("parameters") or {"properties": {}}
+    if not form.quotes_name and ("\n" in name or form.after_name in name):
+        raise UnenforceableError(f"this model cannot write the name {_literal(name)}; rename the tool")
+    if not (schema.get("properties", True) or schema.keys() & {"additionalProperties", "patternProperties"}):
+        schema = schema | {"additionalProperties": False}
+    try:
+        arguments = parts.json(schema, form.tags, strict=bool(function.get("strict")), is_object=True)
+    except UnenforceableError as error:
+        raise UnenforceableError(f"in the parameters of {name}, {error}") from None
+    heads = " | ".join(_literal(form.head(name, before)) for before in form.before_name)
+    return f"({heads}) Token({arguments})"

@@ -111,6 +111,13 @@ def thinking_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory, thinking_model):
+    from tests.support.hybrid import write_hybrid_model
+
+    return write_hybrid_model(tmp_path_factory.mktemp("hybrid"), thinking_model)
+
+
+@pytest.fixture(scope="session")
 def server(thinking_model):
     from tests.support.server import Server
 

@@ -45,14 +45,14 @@ def run_step(manager):
 
 
 class Traffic(RuleBasedStateMachine):
-    @initialize(budget=st.integers(1, 12), caching=st.booleans())
-    def start(self, budget, caching):
+    @initialize(budget=st.integers(1, 12), caching=st.booleans(), snapshots=st.sampled_from([0, 0, 1, 3, 20]))
+    def start(self, budget, caching, snapshots):
         config = Config(
             block_size=BLOCK, max_num_seqs=SLOTS, max_num_batched_tokens=budget, enable_prefix_caching=caching
         )
-        self.manager, self.budget = ResourceManagerV1(config, BLOCKS), budget
+        self.manager, self.budget = ResourceManagerV1(config, BLOCKS, num_snapshots=snapshots), budget
         self.cache, self.slots, self.owed, self.requests = {}, {}, {}, 0
-        self.passed_over = Counter()
+        self.passed_over, self.states, self.snapshots = Counter(), {}, {}
 
     @rule(
         prompts=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=8), max_size=4),
@@ -109,12 +109,34 @@ class Traffic(RuleBasedStateMachine):
                 assert self.cache[sequence.blocks[position // BLOCK], position % BLOCK] == contents(
                     sequence, position
                 )
+        if self.manager.snapshots:
+            self.follow_recurrent_state(chunks, plan.spans)
         outputs = outputs_of(chunks)
         self.manager.commit(outputs)
         for output in outputs.outputs:
             self.owed[output.request_id] -= 1
             if output.finish:
                 assert self.owed.pop(output.request_id) == 0
+
+    def follow_recurrent_state(self, chunks, spans):
+        """A state is the tokens that it has taken in. A snapshot is not read in the step that writes it."""
+        saved = {}
+        for (sequence, *_), span in zip(chunks, spans, strict=True):
+            settled, state = self.states.get(span.slot, (0, None))
+            if span.load is not None or not span.start:
+                settled, state = (
+                    span.start,
+                    self.snapshots[span.load] if span.start else contents(sequence, -1),
+                )
+                assert len(state[1]) == span.start
+            assert settled <= span.start and settled <= span.settled < span.end
+            assert (state[0], state[1][: span.start]) == contents(sequence, span.start - 1)
+            self.states[span.slot] = span.settled, contents(sequence, span.end - 1)
+            for end, snapshot in (span.saves or {}).items():
+                if span.start < end <= span.end:
+                    assert snapshot not in saved and all(snapshot != other.load for other in spans)
+                    saved[snapshot] = contents(sequence, end - 1)
+        self.snapshots |= saved
 
     def check_that_no_call_waits_behind_a_larger_one(self):
         """Unless the step has no tokens to spare, or a preemption for blocks has just held admissions."""
@@ -136,6 +158,10 @@ class Traffic(RuleBasedStateMachine):
         assert all(manager.pool.holders(block) == held[block] for block in range(BLOCKS))
         assert all(len(each.blocks) <= -(-len(each.tokens) // BLOCK) for each in manager.running.values())
         assert manager.pool.free + len(held) == BLOCKS
+        if manager.snapshots:
+            pool, running = manager.snapshots.pool, manager.running.values()
+            held = Counter(each for sequence in running for each in (sequence.load, *sequence.saves.values()))
+            assert all(pool.holders(snapshot) == held[snapshot] for snapshot in range(pool.size))
         assert sorted([*manager.running, *manager.waiting]) == sorted(self.owed)
         assert len({sequence.slot for sequence in manager.running.values()}) == len(manager.running) <= SLOTS
 
@@ -147,7 +173,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=200, stateful_step_count=30)
 
 
 def manager_with(*prompts, blocks):
@@ -277,3 +303,44 @@ def test_slow_rows_make_for_smaller_steps_unless_every_step_is_slow(quickest, ro
     for index in range(calls):
         manager.add(Request(index, [index] * 999, 1))
     assert sum(chunk.end - chunk.start for chunk in manager.schedule()) == pytest.approx(rows, abs=1)
+
+
+def hybrid_manager(snapshots):
+    config = Config(max_num_seqs=SLOTS, max_num_batched_tokens=256)
+    return ResourceManagerV1(config, 4000, num_snapshots=snapshots)
+
+
+def rows_for(manager, *prompts, max_tokens=1):
+    """How many are computed in all, and the first request's tokens at its end."""
+    for index, prompt in enumerate(prompts):
+        manager.add(Request(index, prompt, max_tokens))
+    rows, first = 0, manager.waiting.get(0)
+    while manager.waiting or manager.running:
+        rows += sum(chunk.end - chunk.start for chunk in run_step(manager))
+    return rows, first.tokens
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 1500), st.integers(1, 1500), st.integers(0, 256), st.booleans())
+def test_a_next_turn_computes_little_again_with_few_snapshots(prompt, reply, unshared, keeps_reply):
+    manager = hybrid_manager(8)
+    _, tokens = rows_for(manager, [2] * prompt, max_tokens=reply)
+    unshared = unshared if keeps_reply else unshared % 9
+    shared = max((len(tokens) if keeps_reply else prompt) - unshared, 0)
+    rows, _ = rows_for(manager, [*tokens[:shared], 3])
+    assert rows - 1 <= (256 if keeps_reply and unshared else 16 + 8)
+
+
+def test_prompts_with_one_prefix_compute_its_last_stretch_twice_and_choices_their_last_block():
+    assert (
+        rows_for(hybrid_manager(9), *([2] * 400 + [last] * 40 for last in range(3, 7)))[0]
+        == 400 + 144 + 4 * 40
+    )
+    assert rows_for(hybrid_manager(9), *[[2] * 100] * 4)[0] == 96 + 4 * 4
+
+
+def test_a_long_prompt_does_not_push_out_the_snapshots_of_other_chats():
+    manager = hybrid_manager(8)
+    rows_for(manager, [2] * 100)
+    rows_for(manager, [3] * 9000)
+    assert rows_for(manager, [2] * 100)[0] == 4

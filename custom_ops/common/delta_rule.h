@@ -17,6 +17,13 @@ namespace fd {
 
 constexpr int kMostTaps = 8;
 
+// One sequence's rows, at the positions from `start` to `end`.
+struct RowRun {
+  int first_row, start, end;
+
+  FD_INLINE int row(int position) const { return first_row + position - start; }
+};
+
 // matrix = decay * matrix + key x change
 struct PendingUpdate {
   float *key, *change, *decay;

@@ -9,13 +9,6 @@
 
 constexpr int kStripVectors = kStateColumns / kLanes;
 
-// One sequence's rows, at the positions from `start` to `end`.
-struct RowRun {
-  int first_row, start, end;
-
-  int row(int position) const { return first_row + position - start; }
-};
-
 inline std::vector<RowRun> row_runs(const Table<const Row>& rows) {
   std::vector<RowRun> runs;
   for (int first = 0, last = 0; first < rows.count; first = ++last) {

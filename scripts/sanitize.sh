@@ -8,7 +8,7 @@ cd "$root"
 slow="follow_the_distribution or long_tail or afresh or any_model"
 slow_emulated="$slow or (qkv_and_attend and not rotate) or emulated-43 or 128257 or random_requests"
 [[ ${1:-} == all ]] && slow=nothing slow_emulated=nothing
-op_tests=(tests/model_executor/test_{ops,quantization,sampling,post_process_normal}.py)
+op_tests=(tests/model_executor/test_{ops,delta_rule,quantization,sampling,post_process_normal}.py)
 
 # These runtimes fail to start under the wide address randomization of some kernels.
 fixed_layout=(setarch "$(uname -m)" --addr-no-randomize)

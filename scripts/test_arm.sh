@@ -52,4 +52,4 @@ mkdir -p .venv
 
 elsewhere="avx or emulated or gpu or refused_alike" # these need x86 or the GPU's emulator
 arm_python -m pytest --quiet -p no:cacheprovider -k "not ($elsewhere) and (${1:-test})" \
-  tests/model_executor/test_{ops,cpu_ops,checks,quantization,sampling,post_process_normal,threads}.py
+  tests/model_executor/test_{ops,delta_rule,cpu_ops,checks,quantization,sampling,post_process_normal,threads}.py

@@ -20,7 +20,7 @@ export PYTHONPATH=$PWD:$PWD/.venv/wheels PYTHONUNBUFFERED=1
   "$python" -m pip install --quiet --no-index --find-links .wheels --target .venv/wheels "${missing[@]}"
 
 pytest=("$python" -m pytest --quiet --tb=short --kernels "$kernels")
-op_tests=(tests/model_executor/test_{ops,quantization,sampling,post_process_normal}.py)
+op_tests=(tests/model_executor/test_{ops,delta_rule,quantization,sampling,post_process_normal}.py)
 status=0
 if [[ $kernels == cuda ]]; then
   ARCHS=$("$python" -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')

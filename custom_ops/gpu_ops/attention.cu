@@ -1,9 +1,9 @@
 // Paged grouped-query attention on the tensor cores, with an online softmax.
 //
-// A block of four warps streams a sequence's keys and values through shared memory, in tiles of four pages of
-// 16 tokens. Each warp fetches one of the pages.
+// A block streams a sequence's keys and values through shared memory, in tiles of four pages of 16 tokens, or
+// of two where heads are too wide for that. Each warp fetches its share.
 // The query heads that share a KV head are rows of one product.
-//   - Prefill: each warp has 16 of the block's 64 queries, and reads all 64 tokens.
+//   - Prefill: each of four warps has 16 of the block's 64 queries, and reads the whole tile.
 //   - Decode: all warps have the one token's queries, and each reads its own page. The context is also split
 //     over blocks, so that a few sequences fill the GPU, and a second kernel merges the splits.
 // Launch shapes depend only on the number of rows, so a graph holds for any context length.
@@ -15,7 +15,6 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kPageTokens = 16;
-constexpr int kTileTokens = kWarps * kPageTokens;
 constexpr int kWarpQueries = 16;
 constexpr int kRunStages = 2;
 constexpr int kSplitStages = 3;
@@ -25,7 +24,8 @@ constexpr float kNoScore = -1e30f;  // finite, so that no difference of two is N
 // Dim is the head's size rounded up; the rest is zeros.
 template <int Dim>
 struct KvTile {
-  uint4 pieces[2][kTileTokens][Dim / 8];
+  static constexpr int kPages = Dim > 128 ? 2 : 4, kTokens = kPages * kPageTokens;
+  uint4 pieces[2][kTokens][Dim / 8];
 
   // Eight dimensions of a key or a value. Tokens that are read together lie in different banks.
   __device__ __forceinline__ uint4* at(bool value, int token, int piece) {
@@ -33,10 +33,12 @@ struct KvTile {
   }
 };
 
-// A warp's pages of some of a sequence's tokens, on their way to shared memory.
-template <int Dim, int Stages>
+// A warp's share of some of a sequence's tokens, on their way to shared memory.
+template <int Dim, int Stages, int Warps>
 class PageStream {
  public:
+  static constexpr int kTileTokens = KvTile<Dim>::kTokens, kShare = kTileTokens / Warps;
+
   __device__ __forceinline__ PageStream(const Attend& op, int first_block, int kv_head, int start, int end)
       : start(start), end(end), op_(op), first_block_(first_block), kv_head_(kv_head) {
     look_up(0);
@@ -48,11 +50,11 @@ class PageStream {
 
   __device__ __forceinline__ void request(int index, bool once) {
     constexpr int kPieces = Dim / 8;
-    const int lane = threadIdx.x % kWarp, first = threadIdx.x / kWarp * kPageTokens, piece = lane % kPieces;
+    const int lane = threadIdx.x % kWarp, first = threadIdx.x / kWarp * kShare, piece = lane % kPieces;
     if (start + index * kTileTokens < end) {
       if (index && index % kWarp == 0) look_up(index);
       const Bf16* page = op_.cache.data + __shfl_sync(kAllLanes, offset_, index % kWarp);
-      FD_UNROLL for (int i = 0; i < kPageTokens; i += kWarp / kPieces) {
+      FD_UNROLL for (int i = 0; i < kShare; i += kWarp / kPieces) {
         // Past the end lie stale values, which a weight of 0 would not hide if they were NaN.
         const int token = i + lane / kPieces;
         const bool real = start + index * kTileTokens + first + token < end && 8 * piece < op_.head_dim;
@@ -70,7 +72,7 @@ class PageStream {
   // Each lane finds the page of one of the next 32 tiles, so that a request waits for no load.
   __device__ __forceinline__ void look_up(int first_index) {
     const int position =
-        start + (first_index + threadIdx.x % kWarp) * kTileTokens + threadIdx.x / kWarp * kPageTokens;
+        start + (first_index + threadIdx.x % kWarp) * kTileTokens + threadIdx.x / kWarp * kShare;
     offset_ = position < end ? key_of(op_, first_block_, kv_head_, position) - op_.cache.data : 0;
   }
 
@@ -99,7 +101,8 @@ struct Queries {
   }
 
   template <int Tokens>
-  __device__ __forceinline__ void absorb(KvTile<Dim>& tile, int first_token, int position, float scale) {
+  __device__ __forceinline__ void absorb(KvTile<Dim>& tile, int first_token, int position, float scale,
+                                         bool skip_first) {
     const int lane = threadIdx.x % kWarp;
     float scores[Tokens / 8][4] = {};
     uint32_t words[4];
@@ -111,6 +114,7 @@ struct Queries {
         mma(scores[2 * run + 1], fragments[piece], words[2], words[3]);
       }
     }
+    if (skip_first && position == 0 && lane % 4 == 0) scores[0][0] = scores[0][2] = -INFINITY;
     FD_UNROLL for (int half = 0; half < 2; ++half) {
       if (position + Tokens - 1 > last_seen[half]) {
         FD_UNROLL for (int i = 0; i < Tokens / 4; ++i) {
@@ -146,16 +150,16 @@ struct Queries {
 
   // Absorbs whole tiles, or the warp's own pages, while the next are on their way. The first must be
   // requested.
-  template <int Tokens, int Stages>
-  __device__ __forceinline__ void attend_over(PageStream<Dim, Stages>& pages, int head_dim) {
+  template <int Tokens, int Stages, int Warps>
+  __device__ __forceinline__ void attend_over(PageStream<Dim, Stages, Warps>& pages, const Attend& op) {
     constexpr bool kAlone = Tokens == kPageTokens;
     const int first_token = kAlone ? threadIdx.x / kWarp * kPageTokens : 0;
-    const float scale = 1.44269504f * rsqrtf(head_dim);
-    for (int start = pages.start, index = 0; start < pages.end; start += kTileTokens, ++index) {
+    const float scale = 1.44269504f * rsqrtf(op.head_dim);
+    for (int start = pages.start, index = 0; start < pages.end; start += KvTile<Dim>::kTokens, ++index) {
       await_copies<Stages - 2>();
       kAlone ? __syncwarp() : __syncthreads();
       pages.request(index + Stages - 1, /*once=*/kAlone);
-      absorb<Tokens>(pages.tile(index), first_token, start + first_token, scale);
+      absorb<Tokens>(pages.tile(index), first_token, start + first_token, scale, op.skip_first);
     }
     FD_UNROLL for (int half = 0; half < 2; ++half) total[half] = reduce_lanes<4>(total[half], Sum());
   }
@@ -185,8 +189,8 @@ __global__ void __launch_bounds__(kThreads) attend_runs(Attend op, int lone_rows
     lasts = __ballot_sync(
         kAllLanes, (row.position + index + 1) % run == 0 || !next_row_follows(op.rows, first_row + index));
   }
-  PageStream<Dim, kRunStages> pages(op, row.first_block, kv_head, 0,
-                                    op.causal ? row.position + rows : op.rows.count);
+  PageStream<Dim, kRunStages, kWarps> pages(op, row.first_block, kv_head, 0,
+                                            op.causal ? row.position + rows : op.rows.count);
   take_turn();
   for (int index = 0; index < kRunStages - 1; ++index) pages.request(index, /*once=*/false);
 
@@ -198,7 +202,7 @@ __global__ void __launch_bounds__(kThreads) attend_runs(Attend op, int lone_rows
     const float* query = token < rows ? op.qkv.row(first_row + token) + head * op.head_dim : nullptr;
     queries.load(half, query, op.head_dim, op.causal ? row.position + token : op.rows.count - 1);
   }
-  queries.template attend_over<kTileTokens>(pages, op.head_dim);
+  queries.template attend_over<KvTile<Dim>::kTokens>(pages, op);
   FD_UNROLL for (int half = 0; half < 2; ++half) {
     const int token = (first_query + 8 * half) / group,
               head = kv_head * group + (first_query + 8 * half) % group;
@@ -234,19 +238,21 @@ __device__ __forceinline__ Merged merge(const Partial<Dim>* partials, int count,
   return merged;
 }
 
+template <int Dim>
 __device__ __forceinline__ int split_tokens(int length, int splits) {
-  return ceil_div(ceil_div(length, kTileTokens), splits) * kTileTokens;
+  return ceil_div(ceil_div(length, KvTile<Dim>::kTokens), splits) * KvTile<Dim>::kTokens;
 }
 
 // `partials` is [row][head][split].
 template <int Dim>
 __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>* partials) {
+  constexpr int kPages = KvTile<Dim>::kPages;
   const int split = blockIdx.x, splits = gridDim.x, kv_head = blockIdx.y, group = op.heads / op.kv_heads;
   const Row row = op.rows[blockIdx.z];
-  const int length = row.position + 1, tokens = split_tokens(length, splits);
+  const int length = row.position + 1, tokens = split_tokens<Dim>(length, splits);
   if (split * tokens >= length) return;
-  PageStream<Dim, kSplitStages> pages(op, row.first_block, kv_head, split * tokens,
-                                      min(length, (split + 1) * tokens));
+  PageStream<Dim, kSplitStages, kPages> pages(op, row.first_block, kv_head, split * tokens,
+                                              min(length, (split + 1) * tokens));
   take_turn();
   for (int index = 0; index < kSplitStages - 1; ++index) pages.request(index, /*once=*/true);
 
@@ -257,20 +263,20 @@ __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>
     const float* values = op.qkv.row(blockIdx.z) + (kv_head * group + query) * op.head_dim;
     queries.load(half, query < group ? values : nullptr, op.head_dim, row.position);
   }
-  queries.template attend_over<kPageTokens>(pages, op.head_dim);
+  queries.template attend_over<kPageTokens>(pages, op);
 
   __syncthreads();  // the tiles' memory now becomes [query][warp]
-  static_assert(kWarpQueries * kWarps * sizeof(Partial<Dim>) <= 2 * sizeof(KvTile<Dim>));
+  static_assert(kWarpQueries * kPages * sizeof(Partial<Dim>) <= 2 * sizeof(KvTile<Dim>));
   Partial<Dim>* of_warps = static_cast<Partial<Dim>*>(dynamic_shared());
   FD_UNROLL for (int half = 0; half < 2; ++half) {
-    Partial<Dim>& mine = of_warps[(g + 8 * half) * kWarps + warp];
+    Partial<Dim>& mine = of_warps[(g + 8 * half) * kPages + warp];
     queries.store(half, mine.values, op.head_dim, 1);
     if (threadIdx.x % 4 == 0) mine.peak = queries.peak[half], mine.total = queries.total[half];
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < group * op.head_dim; i += kThreads) {
+  for (int i = threadIdx.x; i < group * op.head_dim; i += kPages * kWarp) {
     const int query = i / op.head_dim, dimension = i % op.head_dim;
-    const Merged merged = merge(of_warps + query * kWarps, kWarps, dimension);
+    const Merged merged = merge(of_warps + query * kPages, kPages, dimension);
     if (splits == 1) {
       op.context.row(blockIdx.z)[kv_head * group * op.head_dim + i] = merged.value / merged.total;
       continue;
@@ -284,7 +290,7 @@ __global__ void __launch_bounds__(kThreads) attend_split(Attend op, Partial<Dim>
 template <int Dim>
 __global__ void merge_splits(Attend op, const Partial<Dim>* partials, int splits) {
   const int head = blockIdx.x, row = blockIdx.y, length = op.rows[row].position + 1;
-  const int used = ceil_div(length, split_tokens(length, splits));
+  const int used = ceil_div(length, split_tokens<Dim>(length, splits));
   take_turn();
   const Merged merged = merge(partials + (int64_t(row) * op.heads + head) * splits, used, threadIdx.x);
   op.context.row(row)[head * op.head_dim + threadIdx.x] = merged.value / merged.total;
@@ -297,7 +303,7 @@ void attend(const Attend& op, cudaStream_t stream) {
     static Scratch<Partial<Dim>> scratch;
     const int splits = std::clamp(2 * multiprocessors() / (lone_rows * op.kv_heads), 1, kMostSplits);
     Partial<Dim>* partials = scratch.get(size_t(lone_rows) * op.heads * splits);
-    launch_early(attend_split<Dim>, dim3(splits, op.kv_heads, lone_rows), kThreads,
+    launch_early(attend_split<Dim>, dim3(splits, op.kv_heads, lone_rows), KvTile<Dim>::kPages * kWarp,
                  kSplitStages * sizeof(KvTile<Dim>), stream, op, partials);
     if (splits > 1)
       launch_early(merge_splits<Dim>, dim3(op.heads, lone_rows), op.head_dim, 0, stream, op, partials,
@@ -314,7 +320,7 @@ void attend(const Attend& op, cudaStream_t stream) {
 void run(const Attend& op, cudaStream_t stream) {
   static_assert(kWarps * kWarpQueries == kMostGroup);
   require_supported(op);
-  op.head_dim <= 64 ? attend<64>(op, stream) : attend<128>(op, stream);
+  with_head_size(op.head_dim, [&](auto size) { attend<size.value>(op, stream); });
 }
 
 }  // namespace fd::cuda

@@ -65,6 +65,13 @@ __device__ __forceinline__ void take_turn() {
   await_last_kernel();
 }
 
+// Calls start(the next of the sizes that kernels are compiled for, as a constant).
+template <class Start>
+void with_head_size(int size, Start start) {
+  if (size <= 64) return start(std::integral_constant<int, 64>());
+  size <= 128 ? start(std::integral_constant<int, 128>()) : start(std::integral_constant<int, 256>());
+}
+
 // Device memory that only grows. An outgrown allocation is kept, because a graph may still point at it.
 template <class T>
 class Scratch {
@@ -86,6 +93,8 @@ class Scratch {
 
 __device__ __forceinline__ float widen(Bf16 value) { return __uint_as_float(uint32_t(value) << 16); }
 __device__ __forceinline__ Bf16 narrow(float value) { return pack_bf16(value, 0); }
+
+__device__ __forceinline__ float silu(float x) { return x / (1 + __expf(-x)); }
 
 // Over each aligned run of Lanes lanes; every lane gets the result.
 template <int Lanes, class T, class Combine>

@@ -9,6 +9,8 @@ namespace {
 
 // Blocks share out the rows of an expert that has more than its share.
 constexpr int kRowLanes = 4;
+constexpr int kScoreWarps = 4;
+constexpr int kScoreRows = 4;
 
 // A seat is one of a row's choices: row * taken + place. An expert's lists have room for every row.
 struct Routes {
@@ -20,7 +22,36 @@ struct Routes {
   Pick* seats;      // and here the seat
 };
 
-__global__ void __launch_bounds__(1024) route(AddExperts op, Routes routes) {
+// A warp scores one expert for several rows, so that they share a read of its gate. `logits` is
+// [row][expert].
+__global__ void __launch_bounds__(kScoreWarps* kWarp)
+    score_experts(AddExperts op, ExpertBank bank, Table<float> logits) {
+  const int expert = blockIdx.y * kScoreWarps + threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int first = blockIdx.x * kScoreRows, count = min(kScoreRows, op.count - first);
+  if (expert >= bank.gates.count) return;
+  float sums[kScoreRows] = {};
+  FD_UNROLL_BY(8) for (int i = lane; i < op.hidden.width; i += kWarp) {
+    const float gate = op.norm.data[i] * bank.gates.row(expert)[i];
+    FD_UNROLL for (int n = 0; n < kScoreRows; ++n) sums[n] +=
+        gate * op.hidden.row(first + min(n, count - 1))[i];
+  }
+  FD_UNROLL for (int n = 0; n < kScoreRows; ++n) {
+    if (n >= count) break;
+    const float sum = reduce_lanes<kWarp>(sums[n], Sum());
+    if (lane == 0 && op.bank_of(first + n).first == bank.first) logits.row(first + n)[expert] = sum;
+  }
+}
+
+struct OneWarp {
+  static constexpr int kSize = kWarp;
+
+  __device__ int rank() const { return threadIdx.x; }
+  __device__ float largest(float mine) const { return reduce_lanes<kWarp>(mine, Largest()); }
+  __device__ float sum(float mine) const { return reduce_lanes<kWarp>(mine, Sum()); }
+  __device__ void synchronize() const { __syncwarp(); }
+};
+
+__global__ void route(AddExperts op, Table<float> unscaled, Routes routes) {
   __shared__ float logits[kMaxExperts], scores[kMaxExperts];
   const int row = blockIdx.x, width = op.hidden.width;
   const float* hidden = op.hidden.row(row);
@@ -28,16 +59,10 @@ __global__ void __launch_bounds__(1024) route(AddExperts op, Routes routes) {
   float squares = 0;
   for (int i = threadIdx.x; i < width; i += blockDim.x) squares += hidden[i] * hidden[i];
   const float scale = rsqrtf(reduce_block(squares, Sum()) / width + op.epsilon);
-  for (int e = threadIdx.x / kWarp; e < bank.gates.count; e += blockDim.x / kWarp) {
-    float sum = 0;
-    FD_UNROLL_BY(8)
-    for (int i = threadIdx.x % kWarp; i < width; i += kWarp)
-      sum += hidden[i] * op.norm.data[i] * bank.gates.row(e)[i];
-    sum = reduce_lanes<kWarp>(sum, Sum());
-    if (threadIdx.x % kWarp == 0) logits[e] = sum * scale;
-  }
+  for (int e = threadIdx.x; e < bank.gates.count; e += blockDim.x) logits[e] = unscaled.row(row)[e] * scale;
   __syncthreads();
-  if (threadIdx.x == 0) choose_experts(op, bank, logits, scores, routes.choices + row * op.taken);
+  if (threadIdx.x < kWarp)
+    choose_experts(op, bank, logits, scores, routes.choices + row * op.taken, OneWarp());
   __syncthreads();
   for (int seat = row * op.taken + threadIdx.x; seat < (row + 1) * op.taken; seat += blockDim.x) {
     const int expert = routes.choices[seat].expert, index = atomicAdd(routes.counts + expert, 1);
@@ -137,7 +162,7 @@ void run(const AddExperts& op, cudaStream_t stream) {
   static Scratch<Choice> choices;
   static Scratch<int> count_scratch, busy;
   static Scratch<Pick> rows, seats;
-  static Scratch<float> result_scratch;
+  static Scratch<float> logit_scratch, result_scratch;
   const int width = op.hidden.width;
   const size_t all_seats = size_t(op.count) * op.taken, listed = size_t(op.count) * op.experts;
   int* counts = count_scratch.get(op.experts + 2);
@@ -145,7 +170,12 @@ void run(const AddExperts& op, cudaStream_t stream) {
                       busy.get(op.experts),   rows.get(listed), seats.get(listed)};
   float* results = result_scratch.get(all_seats * width);
   check(cudaMemsetAsync(counts, 0, (op.experts + 2) * sizeof(int), stream));
-  launch(route, op.count, std::clamp(op.text.gates.count, 1, kWarp) * kWarp, stream, op, routes);
+  const Table<float> logits{logit_scratch.get(listed), op.count, op.experts};
+  for (const ExpertBank& bank : {op.text, op.vision}) {
+    const dim3 grid(ceil_div(op.count, kScoreRows), ceil_div(bank.gates.count, kScoreWarps));
+    if (bank.experts) launch(score_experts, grid, kScoreWarps * kWarp, stream, op, bank, logits);
+  }
+  launch(route, op.count, 256, stream, op, logits, routes);
   run_bank(op, op.text, routes, results, stream);
   if (op.vision.experts) run_bank(op, op.vision, routes, results, stream);
   launch(combine, dim3(op.count, ceil_div(width, 256)), 256, stream, op, routes, results);

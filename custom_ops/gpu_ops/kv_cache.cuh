@@ -5,11 +5,9 @@
 
 namespace fd::cuda {
 
-constexpr int kMostHeadDim = 128;
 constexpr int kMostGroup = 64;
 
 inline void require_supported(const PagedAttention& op) {
-  require(op.head_dim <= kMostHeadDim, "head_dim", "over 128 is not implemented on the GPU");
   require(op.heads / op.kv_heads <= kMostGroup, "a group", "of over 64 heads is not implemented on the GPU");
 }
 

@@ -76,7 +76,7 @@ struct Inputs {
 
 enum class Write { kReplace, kAdd, kGated };
 
-__device__ __forceinline__ float gate(float gate, float up) { return gate / (1 + __expf(-gate)) * up; }
+__device__ __forceinline__ float gate(float gate, float up) { return silu(gate) * up; }
 
 // Norms the inputs and rounds them to bf16. They last until the next call.
 Inputs stage(const Inputs& inputs, cudaStream_t stream);

@@ -58,8 +58,9 @@ __global__ void __launch_bounds__(kFewThreads, kFewBlocks)
 }
 
 // A warp for each head.
+template <int Dim>
 __global__ void rotate_and_cache(ProjectQkv op) {
-  constexpr int kPairs = kMostHeadDim / 2 / kWarp;
+  constexpr int kPairs = Dim / 2 / kWarp;
   const int row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / kWarp, half = op.head_dim / 2;
   if (head >= op.heads + 2 * op.kv_heads) return;
   Bf16* keys = first_key(op, row);
@@ -99,8 +100,9 @@ void run(const ProjectQkv& op, cudaStream_t stream) {
         });
   }
   multiply(inputs, op.projection, op.qkv.data, Write::kReplace, stream);
-  launch_early(rotate_and_cache, dim3(op.rows.count, ceil_div(op.heads + 2 * op.kv_heads, 256 / kWarp)), 256,
-               0, stream, op);
+  const dim3 grid(op.rows.count, ceil_div(op.heads + 2 * op.kv_heads, 256 / kWarp));
+  with_head_size(op.head_dim,
+                 [&](auto size) { launch_early(rotate_and_cache<size.value>, grid, 256, 0, stream, op); });
 }
 
 }  // namespace fd::cuda

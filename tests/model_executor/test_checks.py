@@ -15,6 +15,7 @@ from fastdeploy_lite.model_executor.pre_and_post_process import Sampler, _marker
 from fastdeploy_lite.model_executor.self_check import check_kernels, make_picks, random_bf16, relative_error
 from fastdeploy_lite.request import Markers, Phase, Request, Sampling, ThinkingRules, Vocabulary
 from tests.gpu.c_device import CDevice
+from tests.model_executor.test_delta_rule import SMALL, Recurrence, Run
 from tests.model_executor.test_ops import ExactOps, random_norm, rows_only
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
@@ -47,6 +48,11 @@ def step_to_check(rows=((1, 16, 0), (2, 17, 0)), picks=((0, 1, 17), (1, 1, 18)),
     return [TOKENS, 16, 4, 2, 20, *(value for array in arrays for value in (len(array), array))]
 
 
+def recurrent_step_to_check(first=(1, 16, -1, -1), second=(1, 16, -1, -1)):
+    """With two states, three snapshots, and two rows that may be unsettled."""
+    return [*step_to_check(), 2, 3, 2, np.array([first, second], layout.STATE_ROW)]
+
+
 def contents(device, value):
     if isinstance(value, np.ndarray):
         return value.copy()
@@ -71,6 +77,7 @@ def record_calls(device, reference):
     Sampler(device, VOCABULARY, 2, 5, 2).write_drafts(make_picks(device, [(0, 1, 3), (1, 1, 4)]), batch.rows)
     device.kernels.copy_blocks(np.array([1, 2], "i4"), np.empty((2, 64), np.uint8), False, cache, cache)
     device.kernels.check_step(*step_to_check())
+    device.kernels.check_step(*recurrent_step_to_check())
     return real, calls
 
 
@@ -198,6 +205,62 @@ def test_a_spoilt_slot_is_refused_alike_by_the_sampler_and_the_host_s_check(cpu_
 def test_the_host_s_check_of_a_step(device, spoilt, complaint):
     found = refusal(device.kernels.check_step, *step_to_check(**spoilt))
     assert found == (complaint and f"check_step: {complaint}")
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "complaint"),
+    [
+        ({"first": (1, 17, 2, 2), "second": (1, 17, 2, 0)}, None),
+        ({"first": (2, 16, -1, -1)}, "a state"),
+        ({"first": (-1, 16, -1, -1)}, "a state"),
+        ({"first": (1, 15, -1, -1)}, "settled"),
+        ({"first": (1, 18, -1, -1)}, "settled"),
+        ({"first": (1, LOWEST, -1, -1)}, "settled"),
+        ({"first": (1, 16, 3, -1)}, "a snapshot"),
+        ({"first": (1, 16, -2, -1)}, "a snapshot"),
+        ({"second": (1, 16, -1, 3)}, "a snapshot"),
+    ],
+    ids=str,
+)
+def test_the_host_s_check_of_a_step_s_states(device, spoilt, complaint):
+    found = refusal(device.kernels.check_step, *recurrent_step_to_check(**spoilt))
+    assert found == (complaint and f"check_step: {complaint} is out of range")
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "complaint"),
+    [
+        ({"state": 3}, "a state"),
+        ({"unsettled": 0}, "settled"),
+        ({"unsettled": SMALL.pending + 1}, "settled"),
+        ({"load": 3}, "a snapshot"),
+        ({"saves": {5: 3}}, "a snapshot"),
+    ],
+    ids=str,
+)
+def test_the_delta_rule_refuses_bad_indices(cpu_device, spoilt, complaint):
+    with pytest.raises(ValueError, match=f"delta_rule: {complaint} is out of range"):
+        Recurrence(ExactOps(cpu_device)).step(Run(1, 0, 2, state=1), Run(0, 0, 6, **spoilt))
+
+
+@pytest.mark.parametrize(
+    ("claim", "complaint"),
+    [
+        ({"key_heads": 3}, "value_heads is out of range"),
+        ({"key_dim": 48}, "key_dim is out of range"),
+        ({"value_dim": 288}, "value_dim is out of range"),
+        ({"taps": 9}, "taps is out of range"),
+        ({"pending": 65}, "pending is out of range"),
+        ({"pending": SMALL.pending + 1}, "states has the wrong width"),
+        ({"pending": SMALL.pending - 1}, "states has the wrong width"),
+    ],
+    ids=str,
+)
+def test_the_delta_rule_refuses_bad_shapes(device, claim, complaint):
+    recurrence = Recurrence(ExactOps(device))
+    recurrence.shape = SMALL._replace(**claim)
+    with pytest.raises(ValueError, match=f"delta_rule: {complaint}"):
+        recurrence.step(Run(0, 0, 1))
 
 
 def test_a_bad_request_is_not_admitted(device):

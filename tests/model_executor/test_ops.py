@@ -61,6 +61,8 @@ class ExactOps(NativeOps):
     rotation = with_exact_output(NativeOps.rotation)
     project_qkv = with_exact_output(NativeOps.project_qkv)
     attend = with_exact_output(NativeOps.attend)
+    delta_rule = with_exact_output(NativeOps.delta_rule)
+    recall_hidden = with_exact_output(NativeOps.recall_hidden)
     project = with_exact_output(NativeOps.project)
     layer_norm = with_exact_output(NativeOps.layer_norm)
     logits = with_exact_output(NativeOps.logits)
@@ -118,6 +120,22 @@ def test_add_projection(ops, reference, rng, rows, outputs, inputs):
     assert relative_error(run(ops), run(reference)) < FP32_NOISE
 
 
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [SIZES[0], SIZES[5], SIZES[9]])
+def test_projections_through_a_norm(ops, reference, rng, rows, outputs, inputs):
+    weights, values = random_bf16(rng, outputs, inputs), 3 * rng.standard_normal((rows, inputs), np.float32)
+
+    def run(ops):
+        batch, given = (
+            rows_only(ops, rows),
+            (ops.activation(values), ops.weight(weights), random_norm(ops, inputs)),
+        )
+        yield ops.read(hidden := ops.project(batch, *given), rows)
+        yield ops.read(ops.add_projection(batch, hidden, *given), rows)
+
+    for pair in zip(run(ops), run(reference), strict=True):
+        assert relative_error(*pair) < tolerance(ops, avx512_bf16=1, cuda=1)
+
+
 @pytest.mark.parametrize(("rows", "width", "inner"), SIZES)
 def test_add_gated_mlp(ops, reference, rng, rows, width, inner):
     gate, up, down = (random_bf16(rng, *shape) for shape in [(inner, width), (inner, width), (width, inner)])
@@ -130,22 +148,22 @@ def test_add_gated_mlp(ops, reference, rng, rows, width, inner):
     assert relative_error(run(ops), run(reference)) < tolerance(ops, avx512_bf16=3, cuda=5)
 
 
-def run_experts(ops, hidden, inner, chosen, shared, normalize, vision_inner=None):
+def run_experts(ops, hidden, inner, chosen, shared, normalize, vision_inner=None, routed=7, gated=False):
     rng, (rows, width) = np.random.default_rng(3), hidden.shape
 
-    def bank(inner, count):
+    def bank(inner, count, gates):
         return (
-            ops.activation(rng.standard_normal((7, width), np.float32) / width**0.5),
-            ops.vector(rng.uniform(0, 0.2, 7).astype(np.float32)),
+            ops.activation(rng.standard_normal((gates, width), np.float32) / width**0.5),
+            ops.vector(rng.uniform(0, 1.4 / routed, routed).astype(np.float32)),
             ops.gated_weight(*(random_bf16(rng, inner, width) for _ in range(2 * count))),
             ops.stacked_weight(*(random_bf16(rng, width, inner) for _ in range(count))),
         )
 
-    gates, bias, *matrices = bank(inner, 7 + shared)
+    gates, bias, *matrices = bank(inner, routed + shared, routed + gated)
     batch, router = rows_only(ops, rows), Router(gates, bias, chosen, shared, normalize)
     if vision_inner:
         batch = with_places(ops.device, batch, [(0, 0, 0, row % 3 != 1) for row in range(rows)])
-        matrices.append(VisionExperts(*bank(vision_inner, 7)))
+        matrices.append(VisionExperts(*bank(vision_inner, routed, routed)))
     return ops.read(
         ops.add_experts(batch, ops.activation(hidden), random_norm(ops, width), router, *matrices), rows
     )
@@ -160,6 +178,8 @@ def run_experts(ops, hidden, inner, chosen, shared, normalize, vision_inner=None
         (300, 130, (70, 2, 1, True)),
         (19, 70, (200, 2, 2, True, 45)),
         (1, 64, (32, 3, 0, True, 70)),
+        (6, 70, (40, 2, 2, True, None, 33, True)),
+        (2, 40, (8, 10, 1, True, None, 512, True)),
     ],
 )
 def test_add_experts(ops, reference, rng, rows, width, options):
@@ -182,6 +202,7 @@ def test_logits(ops, reference, rng, rows, vocabulary, width):
 
 def test_rotation(ops, reference):
     frequencies = (1e4 ** -np.linspace(0, 1, 24)).astype(np.float32)
+    frequencies[20:] = 0  # dimensions that partial RoPE leaves alone
 
     def run(ops):
         batch = make_batch(ops.device, ([0] * 3, 0, [0]), ([0] * 9, 65_000, [0]))
@@ -227,7 +248,7 @@ class Attention:
         if isinstance(ops, NativeOps):
             ops.device.kernels.upload(np.full(tuple(self.cache.shape), 255, np.uint8), self.cache, 0)
 
-    def step(self, *spans, lone_rows=0, causal=True):
+    def step(self, *spans, lone_rows=0, **options):
         """Each span is (sequence, start, end). Returns the queries and the context."""
         ops, shape = self.ops, self.shape
         sequences = [([0] * (end - start), start, self.blocks[i]) for i, start, end in spans]
@@ -235,8 +256,15 @@ class Attention:
         hidden = ops.activation(np.concatenate([self.hidden[i, start:end] for i, start, end in spans]))
         rotation = ops.rotation(batch, shape, self.frequencies)
         qkv = ops.project_qkv(batch, shape, self.cache, hidden, self.norm, self.weights, rotation)
-        context = ops.read(ops.attend(batch, shape, self.cache, qkv, causal=causal), batch.rows.count)
+        context = ops.read(ops.attend(batch, shape, self.cache, qkv, **options), batch.rows.count)
         return ops.read(qkv, batch.rows.count)[:, : shape.heads * shape.head_dim], context
+
+
+def assert_attends_alike(native, plain, spans, lone_rows, **options):
+    queries, context = native.step(*spans, lone_rows=lone_rows, **options)
+    expected_queries, expected = plain.step(*spans, **options)
+    assert relative_error(queries, expected_queries) < tolerance(native.ops, avx512_bf16=1, cuda=1)
+    assert relative_error(context, expected) < 5 * ROUNDING  # inputs, queries, keys, weights, values
 
 
 @pytest.mark.parametrize(
@@ -253,12 +281,27 @@ def test_project_qkv_and_attend(ops, reference, shape, options):
         (2, [(1, 19, 20), (0, 531, 534)]),
         (1, [(0, 534, 535)]),
     ]:
-        (queries, context), (expected_queries, expected) = (
-            native.step(*spans, lone_rows=lone_rows),
-            plain.step(*spans),
-        )
-        assert relative_error(queries, expected_queries) < tolerance(ops, avx512_bf16=1, cuda=1)
-        assert relative_error(context, expected) < 5 * ROUNDING  # inputs, queries, keys, weights, values
+        assert_attends_alike(native, plain, spans, lone_rows)
+
+
+@pytest.mark.parametrize(
+    ("shape", "extras"),
+    [(AttentionShape(1, 6, 256, 16), True), (AttentionShape(2, 2, 144, 32), False)],
+    ids=str,
+)
+def test_heads_wider_than_128(ops, reference, shape, extras):
+    native, plain = Attention(ops, shape, extras=extras), Attention(reference, shape, extras=extras)
+    for lone_rows, spans in [(1, [(1, 0, 1), (0, 0, 75)]), (2, [(0, 75, 76), (1, 1, 4)]), (1, [(0, 76, 77)])]:
+        assert_attends_alike(native, plain, spans, lone_rows)
+
+
+@pytest.mark.parametrize("shape", [SHAPES[1], AttentionShape(1, 4, 256, 16)], ids=str)
+def test_attention_that_skips_position_0(ops, reference, shape):
+    native, plain = Attention(ops, shape), Attention(reference, shape)
+    for each in (native, plain):
+        each.step((0, 0, 1), (1, 0, 1))
+    for lone_rows, spans in [(1, [(1, 1, 2), (0, 1, 70)]), (2, [(0, 70, 71), (1, 2, 3)])]:
+        assert_attends_alike(native, plain, spans, lone_rows, skip_first=True)
 
 
 def test_attention_over_a_whole_sequence(ops, reference):
@@ -282,6 +325,32 @@ def test_layer_norm_and_add_bias(ops, reference, rng, rows, width):
             yield ops.read(ops.add_bias(batch, ops.activation(values - 30), bias, gelu=gelu), rows)
 
     assert all(relative_error(*pair) < FP32_NOISE for pair in zip(run(ops), run(reference), strict=True))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (9, 577)])
+def test_gate(ops, reference, rng, rows, width):
+    values, gates = rng.standard_normal((2, rows, width), np.float32) * 4
+    gates[0, 1:3] = -200, 200
+
+    def run(ops):
+        return ops.read(ops.gate(rows_only(ops, rows), ops.activation(values), ops.activation(gates)), rows)
+
+    assert relative_error(run(ops), run(reference)) < FP32_NOISE
+
+
+@pytest.mark.parametrize("width", [3, 577])
+def test_hidden_states_are_recalled_at_the_next_position(ops, reference, rng, width):
+    hidden, first, second = rng.standard_normal((21, width), np.float32), [3, 0], [2, 1]
+
+    def run(ops):
+        cache = ops.hidden_cache(width, 16, 4)
+        kept = make_batch(ops.device, ([0] * 18, 0, first), ([0] * 3, 14, second))
+        ops.keep_hidden(kept, 16, cache, ops.activation(hidden), random_norm(ops, width))
+        later = make_batch(ops.device, ([0] * 19, 0, first), ([0] * 3, 15, second))
+        return ops.read(ops.recall_hidden(later, 16, cache), 22)
+
+    actual, expected = run(ops), run(reference)
+    assert not actual[0].any() and relative_error(actual[1:], expected[1:]) < ROUNDING
 
 
 def test_ops_refuse_bad_shapes(ops, rng):

@@ -12,6 +12,7 @@ from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.pre_and_post_process import Sampler
 from fastdeploy_lite.model_executor.self_check import make_picks, random_bf16
 from fastdeploy_lite.request import Request, Sampling, Vocabulary
+from tests.model_executor.test_delta_rule import Recurrence, Run
 from tests.model_executor.test_ops import SHAPES, Attention, ExactOps, random_norm, rows_only, run_experts
 
 ROWS, WIDTH, VOCABULARY = 13, 70, 300
@@ -32,6 +33,14 @@ def every_kernel(device, bits):
     attention = Attention(ops, SHAPES[0])
     yield attention.step((0, 0, 259), (1, 0, 3))[1].tobytes()
     yield attention.step((0, 259, 260), (1, 3, 4))[1].tobytes()
+
+    recurrence = Recurrence(ops)
+    yield np.concatenate(recurrence.step(Run(0, 0, 9, saves={4: 0}), Run(1, 0, 2, state=1))).tobytes()
+    yield np.concatenate(recurrence.step(Run(0, 4, 5, state=2, load=0), Run(1, 2, 3, state=1))).tobytes()
+
+    cache = ops.hidden_cache(WIDTH, 16, 1)
+    ops.keep_hidden(batch, 16, cache, hidden, norm)
+    yield ops.read(ops.gate(batch, ops.recall_hidden(batch, 16, cache), hidden), ROWS).tobytes()
 
     sampler = Sampler(device, Vocabulary([b"a"] * VOCABULARY, (), None), ROWS, 4, ROWS)
     for slot in range(ROWS):

@@ -103,12 +103,14 @@ void await_copies() {
 
 inline uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
 
+using std::max;
 using std::min;
 void __syncthreads();
 void __syncwarp();
 inline float __uint_as_float(uint32_t bits) { return same_bits<float>(&bits); }
 inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(&value); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float __expf(float x) { return expf(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }

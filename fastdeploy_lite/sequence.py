@@ -32,6 +32,11 @@ class Sequence:
         return request.priority, request.id if request.call is None else request.call
 
     @property
+    def end(self) -> int:
+        """After its drafts."""
+        return len(self.tokens) + len(self.drafts)
+
+    @property
     def tokens_left(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 

@@ -70,7 +70,7 @@ class EngineLoop:
 
     def _withdraw(self, requests: list[Request], grammars: Grammars) -> None:
         """Grammars that nobody waits for would hold up the next request's."""
-        self._engine.resource_manager.decline(requests[-1])
+        self._engine.resource_manager.hand_over.decline(requests[-1])
         for compilation in filter(None, grammars):
             if not any(compilation in wanted for _, wanted in self._compiling.values()):
                 compilation.abandon()
@@ -80,6 +80,6 @@ class EngineLoop:
             for request in requests:
                 self._engine.add(request, grammars)
         except RequestError as error:
-            self._engine.resource_manager.decline(requests[-1])
+            self._engine.resource_manager.hand_over.decline(requests[-1])
             return messages.Verdict(requests[0].id, str(error), error.param, error.status)
         return messages.Verdict(requests[0].id)

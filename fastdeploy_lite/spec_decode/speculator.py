@@ -44,10 +44,6 @@ class _Draft:
     modelled: list[Guess] = field(default_factory=list)  # the draft model's, from the next position on
     guesses: list[list[Guess]] = field(default_factory=list)  # for each position, whether taken or not
 
-    @property
-    def end(self) -> int:
-        return len(self.sequence.tokens) + len(self.sequence.drafts)
-
 
 class Speculator:
     def __init__(self, runner: ModelRunner, guides: Guides) -> None:
@@ -173,13 +169,13 @@ class Speculator:
             draft
             for draft in active
             if not draft.modelled
-            and (self._model.reads_ahead or draft.end == draft.seen + 1)
+            and (self._model.reads_ahead or draft.sequence.end == draft.seen + 1)
             and self._chance(draft.choice) < NEARLY * usual
             and draft.chance * usual > row_price
             and self._may_grow(draft.sequence)
         ]
         costs = self._draft_costs.known(self._step)
-        rows = sum(draft.end - draft.seen for draft in asking)
+        rows = sum(draft.sequence.end - draft.seen for draft in asking)
         gain = self._model_yield * sum(draft.chance * usual - row_price for draft in asking)
         if gain <= costs.seconds(rows) * rate:
             return
@@ -187,10 +183,10 @@ class Speculator:
         for draft in asking:
             ahead.append(self._look_ahead(draft.sequence, rows, costs, usual * share, lend))
             rows += ahead[-1]
-        chunks = [Chunk(draft.sequence, draft.seen, draft.end, False) for draft in asking]
+        chunks = [Chunk(draft.sequence, draft.seen, draft.sequence.end, False) for draft in asking]
         for draft, count, guesses in zip(asking, ahead, self._model.guesses(chunks, ahead), strict=True):
             del draft.sequence.drafts[len(draft.sequence.drafts) - count :]
-            draft.seen, draft.modelled = draft.end + len(guesses) - 1, guesses
+            draft.seen, draft.modelled = draft.sequence.end + len(guesses) - 1, guesses
             self._model_yield += (len(guesses) - self._model_yield) * SMOOTHING
         self._draft_costs.record(rows, time.perf_counter() - started, self._step)
 

@@ -1,4 +1,4 @@
-"""A checkpoint's MTP head. A wrong draft changes no reply, so the drafts themselves are held to transformers."""
+"""A checkpoint's MTP head. A wrong draft changes no reply, so the drafts are held to transformers."""
 
 import numpy as np
 import pytest

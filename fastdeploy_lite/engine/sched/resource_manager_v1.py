@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fastdeploy_lite.cache_manager.block_pool import BlockPool
 from fastdeploy_lite.config import Config
 from fastdeploy_lite.engine.sched.fairness import Shares
+from fastdeploy_lite.engine.sched.hand_over import HandOver
 from fastdeploy_lite.engine.sched.pace import Pace
 from fastdeploy_lite.engine.sched.placement import Placement
 from fastdeploy_lite.engine.sched.prompt_scores import PromptScores
@@ -27,7 +28,7 @@ from fastdeploy_lite.request import (
 )
 from fastdeploy_lite.sequence import Chunk, Sequence
 from fastdeploy_lite.splitwise.lessor import Lessor
-from fastdeploy_lite.splitwise.puller import Pull, Puller
+from fastdeploy_lite.splitwise.puller import Puller
 from fastdeploy_lite.step import Admission, Mask, StepPlan, StepResult
 
 
@@ -44,8 +45,6 @@ class ResourceManagerV1:
         """A prefill node has a `lessor`, and a decode node a `puller`. `sits_out` takes a request's id. Only
         a model with recurrent layers has snapshots."""
         self._config = config
-        self._lessor = lessor
-        self._puller = puller
         self._sits_out = sits_out
         self._recomputes = config.splitwise_role != "decode"
         self.pool = BlockPool(num_blocks)
@@ -56,11 +55,11 @@ class ResourceManagerV1:
         self.pace = Pace()
         self._shares = Shares()
         self._scores = PromptScores()
-        self._pulls: dict[Sequence, Pull] = {}
         self._borrowers: set[Sequence] = set()
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._failures: list[TokenOutput] = []
         self._stats = EngineStats()
+        self.hand_over = HandOver(lessor, puller, self._placement, self.snapshots, self._stats)
         self._chunks: dict[Sequence, Chunk] = {}  # of the step that is being scheduled
         self._budget = 0
         self.is_unchanged = False  # no request has come, gone or moved since `schedule` began
@@ -79,21 +78,10 @@ class ResourceManagerV1:
         elif sequence := self.waiting.get(request_id):
             self.waiting.remove(sequence)
             self.is_unchanged = False
-            self.decline(sequence.request)
-
-    def decline(self, request: Request) -> None:
-        """Tells the prefill node that a request which was never admitted will not pull its blocks."""
-        if self._puller and request.pull:
-            self._puller.start(request.pull, {}, release=request.ends_lease)
+            self.hand_over.decline(sequence.request)
 
     def schedule(self) -> list[Chunk]:
-        while self._lessor is not None and self._lessor.returned:
-            blocks, snapshots = self._lessor.returned.popleft()
-            self.pool.release(blocks)
-            if self.snapshots:
-                self.snapshots.pool.release(snapshots)
-        if self._puller and self.waiting:
-            self._puller.renew(lambda: {each.request.pull for each in self.waiting.firsts()})
+        self.hand_over.tend(self.waiting)
         self.is_unchanged = True
         ready = [each for each in list(self.running.values()) if self._is_ready(each) and self._grow(each)]
         # After a preemption for blocks, a newcomer would only cause the next.
@@ -138,7 +126,7 @@ class ResourceManagerV1:
     def lend(self, sequence: Sequence) -> bool:
         """Finds a position for one more draft token until `commit`. A draft preempts nobody."""
         self._borrowers.add(sequence)
-        return self._make_room(sequence, len(sequence.tokens) + len(sequence.drafts) + 1)
+        return self._make_room(sequence, sequence.end + 1)
 
     def commit(self, result: StepResult) -> list[TokenOutput]:
         """Returns the outputs, and the failure of any request that a decode node has preempted."""
@@ -163,7 +151,7 @@ class ResourceManagerV1:
         if self.snapshots:
             self.snapshots.commit(self.running.values())
         for sequence in finished:
-            self._lease_out(sequence)
+            self.hand_over.lease_out(sequence)
             self._vacate(sequence)
         while self._borrowers:
             sequence = self._borrowers.pop()
@@ -177,7 +165,7 @@ class ResourceManagerV1:
         stats = self._stats
         stats.running, stats.waiting = len(self.running), len(self.waiting)
         stats.free_blocks, stats.empty_blocks = self.pool.free, self.pool.empty
-        stats.leases = len(self._lessor or ())
+        stats.leases = self.hand_over.leases
         return stats
 
     def _entrants(self) -> list[Sequence]:
@@ -290,7 +278,7 @@ class ResourceManagerV1:
     def _hits(self, sequence: Sequence) -> list[int] | None:
         """None: it had better wait, since a running request is about to do some of its work."""
         request, running = sequence.request, self.running.values()
-        if request.pull and any(pull.ticket == request.pull for pull in self._pulls.values()):
+        if self.hand_over.is_pulling_for(request):
             return None
         if self._scores.missing(request) and any(
             self._scores.are_shared(request, o.request) for o in running
@@ -327,34 +315,12 @@ class ResourceManagerV1:
         self.waiting.remove(sequence)
         self.running[request.id] = sequence
         self._shares.count(sequence, 1)
-        if self._puller and request.pull:
-            blocks, snapshot = self._named_blocks(sequence, missing), None
-            if self.snapshots and blocks:
-                snapshot = self.snapshots.reserve_at(sequence, missing.stop * self._config.block_size)
-            self._pulls[sequence] = self._puller.start(
-                request.pull, blocks, snapshot, release=request.ends_lease
-            )
-        elif self._puller:
-            self._stats.missed_blocks += len(missing)
-
-    def _named_blocks(self, sequence: Sequence, indices: range) -> dict[bytes, int]:
-        hashes = self._placement.hashes(sequence, indices.start, indices.stop)
-        return dict(zip(hashes, sequence.blocks[indices.start : indices.stop], strict=True))
+        self.hand_over.pull(sequence, missing)
 
     def _is_ready(self, sequence: Sequence) -> bool:
         """Not while its blocks are on their way, or its grammar is out of time."""
-        if pull := self._pulls.get(sequence):
-            if not pull.done:
-                return False
-            del self._pulls[sequence]
-            self._stats.pulled_blocks += pull.count
-            self._stats.missed_blocks += len(pull.blocks) - pull.count
-            self._stats.failed_pulls += pull.count < len(pull.blocks)
-            self._stats.pull_seconds += pull.seconds if pull.count else 0
-            self._placement.advance(sequence, sequence.computed + pull.count * self._config.block_size)
-            if self.snapshots and pull.count:
-                self.snapshots.start_from_pulled(sequence)
-        return sequence.slot >= 0 and not self._sits_out(sequence.request.id)
+        has_arrived = self.hand_over.has_arrived(sequence)
+        return has_arrived and sequence.slot >= 0 and not self._sits_out(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the newest tokens by preempting those that rank last, perhaps this one."""
@@ -362,17 +328,6 @@ class ResourceManagerV1:
             running = self.running.values()
             self._preempt(self._shares.last_ranked(running) if self._recomputes else next(reversed(running)))
         return sequence.slot >= 0
-
-    def _lease_out(self, sequence: Sequence) -> None:
-        full = len(sequence.request.prompt) // self._config.block_size
-        if self._lessor is not None and sequence.request.lease and full:
-            self.pool.acquire(sequence.blocks[:full], 0)
-            snapshots = {}
-            if self.snapshots:
-                end = self.snapshots.prompt_end(sequence)
-                if (held := self.snapshots.hold(sequence, end)) is not None:
-                    snapshots[self.snapshots.digest(sequence, end)] = held
-            self._lessor.grant(sequence.request.lease, self._named_blocks(sequence, range(full)), snapshots)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
@@ -386,8 +341,7 @@ class ResourceManagerV1:
             )
 
     def _vacate(self, sequence: Sequence) -> None:
-        if pull := self._pulls.pop(sequence, None):
-            pull.cancel()
+        self.hand_over.cancel(sequence)
         del self.running[sequence.request.id]
         self.is_unchanged = False
         self._shares.count(sequence, -1)

@@ -38,13 +38,6 @@ class Snapshots:
         self._interval = max(self._floor(INTERVAL_TOKENS), self._block)
         self._marks: dict[Sequence, _Marks] = {}
 
-    def digest(self, sequence: Sequence, position: int) -> bytes:
-        return self._placement.hashes(sequence, position // self._block - 1, position // self._block)[0]
-
-    def prompt_end(self, sequence: Sequence) -> int:
-        """The furthest that a hit on the same prompt goes, since its last token must be computed."""
-        return self._floor(len(sequence.request.prompt) - 1)
-
     def usable(self, sequence: Sequence, hits: int) -> int | None:
         """How many of the hits it can start after. None: a running request is about to save more."""
         usable = next((end for end in range(hits, 0, -1) if self._find(sequence, end * self._block)), 0)
@@ -52,20 +45,21 @@ class Snapshots:
             coming = [position for position in other.saves if position <= other.computed]
             for position in [*coming, marks.fork] if marks.fork > other.computed else coming:
                 is_better = usable * self._block < position <= hits * self._block
-                if is_better and self.digest(other, position) == self.digest(sequence, position):
+                if is_better and self._digest(other, position) == self._digest(sequence, position):
                     return None
         return usable
 
     def admit(self, sequence: Sequence, hits: int) -> None:
         """It starts from its `computed` tokens, though that many blocks were cached."""
         fork, opening = hits * self._block, self._floor(len(sequence.request.prompt) - OPENING_TOKENS)
-        self._marks[sequence] = _Marks(fork, {fork, sequence.computed, opening, self.prompt_end(sequence)})
-        sequence.load = self.hold(sequence, sequence.computed)
+        self._marks[sequence] = _Marks(fork, {fork, sequence.computed, opening, self._prompt_end(sequence)})
+        sequence.load = self._hold(sequence, sequence.computed)
 
-    def hold(self, sequence: Sequence, position: int) -> int | None:
-        """The snapshot from there, if there is one. The caller releases it."""
-        held = self.pool.acquire(self._find(sequence, position), 0)
-        return held[0] if held else None
+    def hold_prompt_end(self, sequence: Sequence) -> dict[bytes, int]:
+        """The snapshot that a decode node needs, by its name, if it is still here. The caller releases it."""
+        position = self._prompt_end(sequence)
+        held = self._hold(sequence, position)
+        return {} if held is None else {self._digest(sequence, position): held}
 
     def reserve(self, sequence: Sequence, start: int, end: int) -> None:
         """For rows that are about to be computed. When all snapshots are in use, it saves none."""
@@ -82,7 +76,7 @@ class Snapshots:
         """What was reserved at its `computed` tokens has been filled by another node."""
         self._unload(sequence)
         sequence.load = sequence.saves.pop(sequence.computed)
-        self.pool.publish(sequence.load, self.digest(sequence, sequence.computed))
+        self.pool.publish(sequence.load, self._digest(sequence, sequence.computed))
 
     def commit(self, sequences: Iterable[Sequence]) -> None:
         """After a step, names what it saved. A draft's snapshot stays reserved until the draft is right."""
@@ -102,14 +96,14 @@ class Snapshots:
     def _is_wanted(self, sequence: Sequence, position: int) -> bool:
         known = len(sequence.tokens)
         if not self._caches:
-            return bool(sequence.request.lease) and position == self.prompt_end(sequence)
+            return bool(sequence.request.lease) and position == self._prompt_end(sequence)
         is_newest = position >= max(known - self._block, len(sequence.request.prompt))
         wanted = is_newest or position % self._interval == 0 or position in self._marks[sequence].anchors
         return wanted and not (position <= known and self._find(sequence, position))
 
     def _publish(self, sequence: Sequence, position: int) -> None:
         marks, snapshot = self._marks[sequence], sequence.saves.pop(position)
-        self.pool.publish(snapshot, self.digest(sequence, position))
+        self.pool.publish(snapshot, self._digest(sequence, position))
         self.pool.release([snapshot])
         self.pool.forget(self._find(sequence, marks.newest))
         marks.newest = 0
@@ -126,13 +120,24 @@ class Snapshots:
         for position in (*marks.regular, *sorted(marks.anchors)):
             self.pool.release(self.pool.acquire(self._find(sequence, position), 0) or [])
 
+    def _hold(self, sequence: Sequence, position: int) -> int | None:
+        held = self.pool.acquire(self._find(sequence, position), 0)
+        return held[0] if held else None
+
     def _unload(self, sequence: Sequence) -> None:
         if sequence.load is not None:
             self.pool.release([sequence.load])
         sequence.load = None
 
     def _find(self, sequence: Sequence, position: int) -> list[int]:
-        return self.pool.cached_prefix([self.digest(sequence, position)]) if position > 0 else []
+        return self.pool.cached_prefix([self._digest(sequence, position)]) if position > 0 else []
+
+    def _digest(self, sequence: Sequence, position: int) -> bytes:
+        return self._placement.hashes(sequence, position // self._block - 1, position // self._block)[0]
+
+    def _prompt_end(self, sequence: Sequence) -> int:
+        """The furthest that a hit on the same prompt goes, since its last token must be computed."""
+        return self._floor(len(sequence.request.prompt) - 1)
 
     def _floor(self, tokens: int) -> int:
         return tokens // self._block * self._block

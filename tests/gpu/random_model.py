@@ -18,6 +18,18 @@ SMOLLM3_3B = {
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
 }
+QWEN3_5_2B = {
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
 TINY = {
     "vocab_size": 301,
     "hidden_size": 96,

@@ -18,7 +18,15 @@ from fastdeploy_lite.model_executor.ops.native import NativeOps
 from fastdeploy_lite.model_executor.self_check import check_kernels
 from fastdeploy_lite.request import Request, Sampling
 from tests.gpu.c_device import CDevice
-from tests.gpu.random_model import SMOLLM3_3B, TINY, start_engine, write_random_model
+from tests.gpu.random_model import HYBRID, QWEN3_5_2B, SMOLLM3_3B, TINY, start_engine, write_random_model
+
+# Each model's family, its shape, and a tiny one on which to try this script.
+MODELS = {
+    "SmolLM3-3B": ("SmolLM3", SMOLLM3_3B, TINY),
+    "Qwen3.5-2B": ("Qwen3_5Text", QWEN3_5_2B, TINY | HYBRID),
+}
+ROWS = {"one stream": (1, 128), "64 streams": (64, 512), "prefill": (1, 2048)}
+SIZES = {"max_model_len": 2304, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 
 
 def seconds(work, repeats, warm_up=3):
@@ -97,6 +105,67 @@ def transformers_seconds(model, streams, context, steps, compiled):
     return prefill_seconds, steps and seconds(lambda: tokens.copy_(step(tokens, position.add_(1))), steps)
 
 
+def report_rows(engine, device, peer, steps, bandwidth, peak):
+    """A step must move the weights, the cached keys and values, and each recurrent matrix in and out. The
+    arithmetic of a prefill is that of the products and of attention."""
+    config, weights, decoder = peer.config, peer.num_parameters(), engine._runner.weights.decoder
+    cached_bytes = decoder.block_bytes / engine._runner.config.block_size
+    queries = cached_bytes / 4 * config.num_attention_heads / config.num_key_value_heads  # in all layers
+    for row, (streams, context) in ROWS.items():
+        if row == "prefill":
+            took = seconds(lambda: admit(engine, streams, context, 1), 5)  # noqa: B023
+            work = 2 * (weights - config.vocab_size * config.hidden_size) + 2 * queries * context
+            print(
+                f"{row}: {context / took:,.0f} tokens/s, {work * context / took / peak:.0%} of the bf16 peak"
+            )
+        else:
+            admit(engine, streams, context, 1000)
+            took = seconds(engine.step, steps)
+            # As in the middle of the timed steps.
+            cached = sum(each.computed - steps // 2 for each in engine.resource_manager.running.values())
+            moved = 2 * weights + cached * cached_bytes + 2 * streams * decoder.snapshot_bytes
+            sampling = sampling_seconds(engine, device) / took
+            print(
+                f"{row}: {streams / took:,.0f} tokens/s, {moved / took / bandwidth:.0%} of the copy rate",
+                end=", ",
+            )
+            print(f"{sampling:.1%} in sampling")
+
+
+def report_model(name, device, device_limits, *, with_peer):
+    (family, shape, tiny), real = MODELS[name], device.place == "cuda"
+    steps = 50 if real else 5
+    print(f"{name}'s shape" if real else f"a tiny {name}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_random_model(Path(scratch), family, device.place, **shape if real else tiny)
+        for quantization in ("wint8", "wint4"):
+            engine = start_engine(device, folder, "auto", quantization=quantization, **SIZES)
+            admit(engine, 1, 128, 1000)
+            print(f"one stream, {quantization}: {1 / seconds(engine.step, steps):,.0f} tokens/s")
+            del engine
+            release_memory()
+        report_drafts(start_engine(device, folder, "model", **SIZES), 4 * steps)
+        release_memory()
+        engine = start_engine(device, folder, "auto", **SIZES)
+        peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
+            device.place
+        )
+    gc.freeze()  # as in the engine process
+    report_rows(engine, device, peer, steps, *device_limits)
+    gc.unfreeze()
+    for row, (streams, context) in ROWS.items() if with_peer else ():
+        prefill, decode = transformers_seconds(
+            peer, streams, context, steps * (row != "prefill"), compiled=real
+        )
+        print(f"{row}, transformers: {streams / decode if decode else context / prefill:,.0f} tokens/s")
+
+
+def release_memory():
+    """An engine sizes its cache by what the driver has free."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", help='"cuda", or a CPU target to try this script on a tiny model')
@@ -106,56 +175,18 @@ def main():
     options = parser.parse_args()
     device = CDevice(options.device)
     real = device.place == "cuda"
-    shape, side, steps = (SMOLLM3_3B, 8192, 50) if real else (TINY, 256, 5)
-    bandwidth, peak = limits(device.place, side)
+    bandwidth, peak = limits(device.place, 8192 if real else 256)
     name = torch.cuda.get_device_name() if real else options.device
     print(f"{name}: copy {bandwidth / 1e9:,.0f} GB/s, bf16 product {peak / 1e12:,.2f} TFLOP/s", flush=True)
 
     reference = NativeOps(CDevice("portable"), 128, 128)
     print(f"start-up check: {seconds(lambda: check_kernels(device, reference), 1, warm_up=0):.2f} s")
-
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = write_random_model(Path(scratch), place=device.place, **shape)
-        sizes = {"max_model_len": 2304, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
-        for quantization in ("wint8", "wint4"):
-            engine = start_engine(device, folder, "auto", quantization=quantization, **sizes)
-            admit(engine, 1, 128, 1000)
-            print(f"one stream, {quantization}: {1 / seconds(engine.step, steps):,.0f} tokens/s")
-        report_drafts(start_engine(device, folder, "model", **sizes), 4 * steps)
-        engine = start_engine(device, folder, "auto", **sizes)
-        peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
-            device.place
+    for model in MODELS:
+        # Without further packages, transformers runs the delta rule in a slow loop, which is no fair peer.
+        report_model(
+            model, device, (bandwidth, peak), with_peer=not options.no_peer and model == "SmolLM3-3B"
         )
-    gc.freeze()  # as in the engine process
-    config, weights = peer.config, peer.num_parameters()
-    layers, hidden = config.num_hidden_layers, config.hidden_size
-    cached_bytes = 4 * layers * hidden * config.num_key_value_heads // config.num_attention_heads
-
-    rows = {"one stream": (1, 128), "64 streams": (64, 512), "prefill": (1, 2048)}
-    for row, (streams, context) in rows.items():
-        if row == "prefill":
-            took = seconds(lambda: admit(engine, streams, context, 1), 5)  # noqa: B023
-            work = 2 * (weights - config.vocab_size * hidden) + 2 * layers * hidden * context
-            print(
-                f"{row}: {context / took:,.0f} tokens/s, {work * context / took / peak:.0%} of the bf16 peak"
-            )
-        else:
-            admit(engine, streams, context, 1000)
-            took = seconds(engine.step, steps)
-            # As in the middle of the timed steps.
-            cached = sum(each.computed - steps // 2 for each in engine.resource_manager.running.values())
-            share = (2 * weights + cached * cached_bytes) / took / bandwidth
-            sampling = sampling_seconds(engine, device) / took
-            print(f"{row}: {streams / took:,.0f} tokens/s, {share:.0%} of the copy rate", end=", ")
-            print(f"{sampling:.1%} in sampling")
-    for row, (streams, context) in {}.items() if options.no_peer else rows.items():
-        prefill, decode = transformers_seconds(
-            peer, streams, context, steps * (row != "prefill"), compiled=real
-        )
-        print(
-            f"{row}, transformers: {streams / decode if decode else context / prefill:,.0f} tokens/s",
-            flush=True,
-        )
+        release_memory()
 
 
 if __name__ == "__main__":

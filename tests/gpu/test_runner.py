@@ -1,4 +1,4 @@
-"""The real scheduler, runner and decoder through the C interface: on a GPU in SmolLM3-3B's shape."""
+"""The real scheduler, runner and decoder through the C interface: on a GPU in published shapes."""
 
 import itertools
 from collections import Counter
@@ -19,6 +19,8 @@ from tests.gpu.c_device import CDevice
 from tests.gpu.random_model import (
     CLOSE,
     EOS,
+    HYBRID,
+    QWEN3_5_2B,
     SMOLLM3_3B,
     TINY,
     run_to_the_end,
@@ -26,9 +28,13 @@ from tests.gpu.random_model import (
     vocabulary_of,
     write_random_model,
 )
+from tests.support.hybrid import add_mtp_head
 
 # As many as leave both the few-row and the many-row products to be replayed.
 BUDGETS = [0, 1, 2, 7, 11, -1, 3, 4, 5, 6]
+# The emulator is slow, so its models have one layer of each kind.
+SHALLOW = TINY | {"num_hidden_layers": 2}
+on_both_models = pytest.mark.parametrize("folder", ["dense", "hybrid"], indirect=True)
 
 
 @pytest.fixture
@@ -37,9 +43,35 @@ def gpu(gpu_name):
 
 
 @pytest.fixture(scope="module")
-def folder(gpu_name, tmp_path_factory):
-    place, shape = ("cuda", SMOLLM3_3B) if gpu_name == "cuda" else ("cpu", TINY)
-    return write_random_model(tmp_path_factory.mktemp("random"), place=place, **shape)
+def dense(gpu_name, tmp_path_factory):
+    place, shape = (
+        ("cuda", SMOLLM3_3B) if gpu_name == "cuda" else ("cpu", SHALLOW | {"no_rope_layers": [1, 0]})
+    )
+    return write_random_model(tmp_path_factory.mktemp("dense"), place=place, **shape)
+
+
+@pytest.fixture(scope="module")
+def hybrid(gpu_name, tmp_path_factory):
+    tiny = SHALLOW | HYBRID | {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
+    place, shape = ("cuda", QWEN3_5_2B | {"num_hidden_layers": 8}) if gpu_name == "cuda" else ("cpu", tiny)
+    add_mtp_head(
+        folder := write_random_model(tmp_path_factory.mktemp("hybrid"), "Qwen3_5Text", place, **shape)
+    )
+    return folder
+
+
+@pytest.fixture
+def folder(request):
+    return request.getfixturevalue(getattr(request, "param", "dense"))
+
+
+@pytest.fixture
+def one_torch_thread():
+    """On a busy machine, its threads spend longer waiting for each other than a tiny model takes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def requests():
@@ -71,10 +103,19 @@ def count_calls(device, *ops):
 
 
 @pytest.mark.parametrize(
-    ("blocks", "drafts"), [(64, None), (14, None), (64, "model")], ids=["roomy", "preempted", "drafted"]
+    ("folder", "blocks", "drafts"),
+    [
+        ("dense", 64, None),
+        ("dense", 14, None),
+        ("dense", 64, "model"),
+        ("hybrid", 14, None),
+        ("hybrid", 64, "mtp"),
+    ],
+    ids=["roomy", "preempted", "drafted", "hybrid and preempted", "hybrid and drafted"],
+    indirect=["folder"],
 )
 def test_budgets_are_exact_and_logprobs_are_transformers_s_under_graph_replay(
-    gpu, folder, eager_drafts, blocks, drafts
+    gpu, folder, eager_drafts, one_torch_thread, blocks, drafts
 ):
     calls = count_calls(gpu, "replay")
     engine = start_engine(
@@ -112,6 +153,7 @@ def test_budgets_are_exact_and_logprobs_are_transformers_s_under_graph_replay(
     assert abs(ours - exact).mean() < abs(rounded - exact).mean()
 
 
+@on_both_models
 def test_a_decode_step_makes_one_copy_in_and_one_out(gpu, folder):
     calls = count_calls(gpu, "upload", "download", "replay", "attend")
     engine = start_engine(gpu, folder, max_model_len=64, max_num_seqs=2)
@@ -148,6 +190,42 @@ def test_a_step_starts_before_it_is_scheduled_and_that_changes_no_reply(gpu, fol
     assert replies == expected and len(replies[1]) <= 10 and early >= 12
     # Only the abort costs a pass: any other that began early was the one that was then scheduled.
     assert calls["replay"] <= 5 + len(replies[3]) + 1
+
+
+def test_a_step_that_starts_early_saves_the_snapshot_that_is_due(gpu, hybrid):
+    """A newcomer discards the pass that saves the first, and a next turn starts from the second."""
+
+    def run(ahead):
+        engine = start_engine(gpu, hybrid, max_num_seqs=2, num_gpu_blocks_override=12)
+        engine._runner.can_run_ahead, outputs, early = ahead, [], set()
+        engine.add(first := Request(0, list(range(5, 16)), 24, Sampling(seed=0, ignore_eos=True), logprobs=0))
+        while engine.busy:
+            rows = len(first.prompt) + len(outputs)  # once this step is done
+            early |= {rows} if engine._runner.is_ahead else set()
+            if rows == 16:
+                engine.add(Request(1, [7], 1, Sampling()))
+            outputs += [output for output in engine.step() if output.request_id == 0]
+        prompt = first.prompt + [output.token for output in outputs]
+        (later,) = run_to_the_end(
+            engine, [Request(2, prompt, 2, Sampling(seed=2, ignore_eos=True), logprobs=0)]
+        )
+        assert later[0].prompt.cached_tokens == 32
+        return outputs + later, early
+
+    (expected, _), (outputs, early) = run(False), run(True)
+    assert outputs == expected and early >= {16, 32}
+
+
+def test_a_step_with_a_bad_snapshot_never_reaches_the_device(gpu, hybrid):
+    calls = count_calls(gpu, "delta_rule")
+    engine = start_engine(gpu, hybrid, max_num_seqs=2, num_gpu_blocks_override=8, num_state_snapshots=3)
+    engine.add(Request(0, [7, 8, 9], 20, Sampling(ignore_eos=True)))
+    engine.step()
+    engine.resource_manager.running[0].saves[4] = 3
+    calls.clear()
+    with pytest.raises(ValueError, match="a snapshot is out of range"):
+        engine.step()
+    assert not calls or gpu.target != "cuda"
 
 
 @pytest.mark.parametrize(
@@ -202,29 +280,56 @@ def test_the_start_up_check_refuses_a_kernel_that_does_nothing(gpu, reference, o
         check_kernels(gpu, reference)
 
 
-def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder):
+def record_drafts(runner):
+    guesses, draft = [], runner.draft
+    runner.draft = lambda *values: (guesses.append(draft(*values)), guesses[-1])[1]
+    return guesses
+
+
+def take_in(source, target, hashes, places):
+    """Names scattered blocks of the target pool. Returns the source's blocks, and those."""
+    held = target.acquire((), 8)
+    for place, digest in zip(places, hashes, strict=True):
+        target.publish(held[place], digest)
+    target.release(held)
+    return source.cached_prefix(hashes), [held[place] for place in places]
+
+
+def copy_between(copiers, blocks):
+    host = np.empty(len(blocks[0]) * copiers[0].block_bytes, np.uint8)
+    for copier, own, to_device in zip(copiers, blocks, (False, True), strict=True):
+        copier.copy_blocks(own, host, to_device=to_device)
+
+
+@pytest.mark.parametrize(("folder", "drafts"), [("dense", None), ("hybrid", "mtp")], indirect=["folder"])
+def test_blocks_copied_between_runners_give_the_same_reply(gpu, folder, eager_drafts, drafts):
+    """An MTP head adds a cache of another width, which shows only in its drafts."""
     request = Request(0, list(range(5, 75)), 4, Sampling(seed=1, ignore_eos=True), logprobs=0)
-    source, target = (start_engine(gpu, folder, num_gpu_blocks_override=12) for _ in range(2))
+    source, target = (
+        start_engine(gpu, folder, drafts, max_num_seqs=2, num_gpu_blocks_override=12) for _ in range(2)
+    )
     run_to_the_end(source, [request])
+    guesses = [record_drafts(engine._runner) for engine in (source, target)]
     (expected,) = run_to_the_end(source, [request])  # from the prefix cache, as the target's will be
     hashes = list(
         itertools.accumulate(
             [request.prompt[i : i + 16] for i in range(0, 64, 16)], chained_hash, initial=bytes(32)
         )
     )[1:]
-    pool, host = target.resource_manager.pool, np.empty(4 * source._runner.cache.blocks.block_bytes, np.uint8)
-    held = pool.acquire((), 8)
-    blocks = [held[index] for index in (5, 6, 0, 3)]
-    source._runner.cache.blocks.copy_blocks(
-        source.resource_manager.pool.cached_prefix(hashes), host, to_device=False
+    caches, managers = zip(
+        *((each._runner.cache, each.resource_manager) for each in (source, target)), strict=True
     )
-    target._runner.cache.blocks.copy_blocks(blocks, host, to_device=True)
-    for block, digest in zip(blocks, hashes, strict=True):
-        pool.publish(block, digest)
-    pool.release(held)
+    blocks = take_in(*(manager.pool for manager in managers), hashes, places=(5, 6, 0, 3))
+    copy_between([cache.blocks for cache in caches], blocks)
+    if caches[0].snapshots:
+        snapshots = take_in(*(manager.snapshots.pool for manager in managers), hashes[-1:], places=[5])
+        layers = [list(caches[0].snapshots.blocks_of(b"", *each).values()) for each in snapshots]
+        copy_between([cache.snapshots for cache in caches], layers)
     assert run_to_the_end(target, [request]) == [expected] and expected[0].prompt.cached_tokens == 64
+    assert guesses[0] == guesses[1] and bool(guesses[0]) == bool(drafts)
 
 
+@on_both_models
 def test_a_largest_step_runs_before_the_cache_is_sized_and_changes_no_reply(gpu, folder):
     def start(**options):
         config = Config(max_model_len=24, max_num_seqs=3, max_num_batched_tokens=40, **options)
@@ -238,5 +343,7 @@ def test_a_largest_step_runs_before_the_cache_is_sized_and_changes_no_reply(gpu,
     )
     gpu.kernels.attend = lambda rows, *rest: (events.append(rows), attend(rows, *rest))[1]
     gpu.kernels.device_memory = lambda total: (events.append("sized" if total else None), 2**40)[1]
-    assert run_to_the_end(start(), [request]) == expected
+    assert run_to_the_end(engine := start(), [request]) == expected
+    if engine._runner.cache.snapshots:
+        events.remove("sized")  # for the share of recurrent states, which the slots of the step depend on
     assert 40 in events[: events.index("sized")]

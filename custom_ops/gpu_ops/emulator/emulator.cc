@@ -3,6 +3,7 @@
 #include <ucontext.h>
 
 #include <deque>
+#include <utility>
 
 #include "../product.cuh"
 #include "races.h"
@@ -42,9 +43,17 @@ struct Barrier {
   int living, arrived, round;
 };
 
+using EightFloats = float __attribute__((vector_size(32), aligned(4)));
+
+struct WarpProduct {
+  bool is_done;
+  float sums[16][8];
+};
+
 std::vector<Thread> threads(kMostThreads);
 Barrier block_barrier, warp_barriers[kMostThreads / kWarp];
 const auto mailboxes = new char[kMostThreads / kWarp][2][kWarp][32];
+const auto warp_products = new WarpProduct[kMostThreads / kWarp][2];
 uint4 shared_memory[kMostSharedBytes / sizeof(uint4)];
 RaceFinder race_finder(_end - __bss_start);
 const std::function<void()>* current_kernel;
@@ -194,21 +203,34 @@ uint32_t pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+// The first lane to go on multiplies for the whole warp, which is several times quicker than each for itself.
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct Fragments {
     uint32_t a[4], b[2];
   };
   const Fragments mine{{a[0], a[1], a[2], a[3]}, {b0, b1}};
+  WarpProduct& product = warp_products[threadIdx.x / kWarp][running->exchanges % 2];
+  product.is_done = false;
   const char* lanes = exchange(&mine, sizeof mine);
-  const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 4; ++i) {
-    for (int holder = 0; holder < 4; ++holder) {
-      const auto row = same_bits<Fragments>(lanes + 32 * (4 * g + holder));
-      const auto column = same_bits<Fragments>(lanes + 32 * (4 * (2 * t + i % 2) + holder));
-      for (int k = 0; k < 4; ++k)
-        sums[i] += half_of(row.a[i / 2 + k / 2 * 2], k % 2) * half_of(column.b[k / 2], k % 2);
+  if (!std::exchange(product.is_done, true)) {
+    float left[16][16], right[16][8];
+    for (int lane = 0; lane < kWarp; ++lane) {
+      const auto held = same_bits<Fragments>(lanes + 32 * lane);
+      for (int i = 0; i < 4; ++i) {
+        const int k = lane % 4 * 2 + i / 2 * 8 + i % 2;
+        left[lane / 4][k] = half_of(held.a[i / 2 * 2], i % 2);
+        left[lane / 4 + 8][k] = half_of(held.a[i / 2 * 2 + 1], i % 2);
+        right[k][lane / 4] = half_of(held.b[i / 2], i % 2);
+      }
+    }
+    for (int row = 0; row < 16; ++row) {
+      EightFloats sum{};
+      for (int k = 0; k < 16; ++k) sum += left[row][k] * *reinterpret_cast<EightFloats*>(right[k]);
+      memcpy(product.sums[row], &sum, sizeof sum);
     }
   }
+  for (int i = 0; i < 4; ++i)
+    sums[i] += product.sums[threadIdx.x % kWarp / 4 + i / 2 * 8][threadIdx.x % 4 * 2 + i % 2];
 }
 
 void load_matrices(uint32_t (&words)[4], const void* row, bool transposed) {

@@ -1,6 +1,6 @@
 """The scheduler under random traffic, with a stand-in for the cache that remembers what each block holds."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 from hypothesis import given, settings
@@ -344,3 +344,23 @@ def test_a_long_prompt_does_not_push_out_the_snapshots_of_other_chats():
     rows_for(manager, [2] * 100)
     rows_for(manager, [3] * 9000)
     assert rows_for(manager, [2] * 100)[0] == 4
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_prefill_node_waits_for_a_snapshot_rather_than_lease_blocks_without_one(caching):
+    class Lessor(list):
+        returned = deque()  # noqa: RUF012
+
+        def grant(self, _, blocks, snapshots):
+            self.append((list(blocks.values()), list(snapshots.values())))
+
+    config = Config(max_num_seqs=SLOTS, max_num_batched_tokens=37, enable_prefix_caching=caching)
+    manager = ResourceManagerV1(config, 4000, lessor := Lessor(), num_snapshots=4)
+    for index in range(12):
+        manager.add(Request(index, [index] * (280 + 3 * index), 1, lease=str(index)))
+    for ended in range(12):
+        for _ in range(40):
+            run_step(manager)
+        assert len(lessor) - ended <= 4
+        lessor.returned.append(lessor[ended])
+    assert [len(snapshots) for _, snapshots in lessor] == [1] * 12

@@ -276,7 +276,7 @@ class ResourceManagerV1:
         return (unscored.start if unscored else len(sequence.tokens) - 1) // self._config.block_size
 
     def _hits(self, sequence: Sequence) -> list[int] | None:
-        """None: it had better wait, since a running request is about to do some of its work."""
+        """None: it had better wait, as when a running request is about to do some of its work."""
         request, running = sequence.request, self.running.values()
         if self.hand_over.is_pulling_for(request):
             return None

@@ -39,7 +39,10 @@ class Snapshots:
         self._marks: dict[Sequence, _Marks] = {}
 
     def usable(self, sequence: Sequence, hits: int) -> int | None:
-        """How many of the hits it can start after. None: a running request is about to save more."""
+        """How many of the hits it can start after. None: it had better wait, since a running request is about
+        to save more, or its hand-over would lack a snapshot to start from and one to send or receive."""
+        if (sequence.request.lease or sequence.request.pull) and self.pool.free < min(2, self.pool.size):
+            return None
         usable = next((end for end in range(hits, 0, -1) if self._find(sequence, end * self._block)), 0)
         for other, marks in self._marks.items() if usable < hits else ():
             coming = [position for position in other.saves if position <= other.computed]
@@ -54,6 +57,8 @@ class Snapshots:
         fork, opening = hits * self._block, self._floor(len(sequence.request.prompt) - OPENING_TOKENS)
         self._marks[sequence] = _Marks(fork, {fork, sequence.computed, opening, self._prompt_end(sequence)})
         sequence.load = self._hold(sequence, sequence.computed)
+        if sequence.request.lease and self._prompt_end(sequence) > sequence.computed:
+            self.reserve_at(sequence, self._prompt_end(sequence))
 
     def hold_prompt_end(self, sequence: Sequence) -> dict[bytes, int]:
         """The snapshot that a decode node needs, by its name, if it is still here. The caller releases it."""
@@ -63,7 +68,7 @@ class Snapshots:
 
     def reserve(self, sequence: Sequence, start: int, end: int) -> None:
         """For rows that are about to be computed. When all snapshots are in use, it saves none."""
-        for position in range(self._floor(start) + self._block, end + 1, self._block):
+        for position in range(self._floor(start) + self._block, end + 1, self._block) if self._caches else ():
             if self._is_wanted(sequence, position):
                 self.reserve_at(sequence, position)
 
@@ -84,7 +89,11 @@ class Snapshots:
             if sequence.load is not None and sequence.slot_filled:
                 self._unload(sequence)
             for position in sorted(sequence.saves) if sequence.saves else ():
-                if position <= sequence.computed:
+                # What is to be leased stays reserved until then, or it could be evicted.
+                is_promised = sequence.request.lease and sequence.computed < len(sequence.request.prompt)
+                if position <= sequence.computed and not (
+                    is_promised and position == self._prompt_end(sequence)
+                ):
                     self._publish(sequence, position)
 
     def vacate(self, sequence: Sequence) -> None:
@@ -95,8 +104,6 @@ class Snapshots:
 
     def _is_wanted(self, sequence: Sequence, position: int) -> bool:
         known = len(sequence.tokens)
-        if not self._caches:
-            return bool(sequence.request.lease) and position == self._prompt_end(sequence)
         is_newest = position >= max(known - self._block, len(sequence.request.prompt))
         wanted = is_newest or position % self._interval == 0 or position in self._marks[sequence].anchors
         return wanted and not (position <= known and self._find(sequence, position))

@@ -1,6 +1,7 @@
 """Renders a conversation with the model's template, in transformers' Jinja sandbox."""
 
 import inspect
+import logging
 import os.path
 import re
 from contextlib import suppress
@@ -24,6 +25,8 @@ from fastdeploy_lite.input.tokenizer import Tokenizer
 from fastdeploy_lite.reasoning.markers import Start, start_after
 from fastdeploy_lite.reply_formats import format_of, with_parsers
 from fastdeploy_lite.request import Phase
+
+logger = logging.getLogger(__name__)
 
 # A model that thinks about a result as if it were a new request calls the same tools for ever. One that
 # does not think is worse for being told.
@@ -52,6 +55,10 @@ class ChatTemplate:
                 raise StartupError(f"The file {override}, which --chat-template names, is empty.")
         found = format_of(self.source, lambda text: tokenizer.token_id(text) is not None)
         self.format = with_parsers(found, reasoning_parser, call_parser)
+        if found.signs and found.calls != self.format.calls:
+            logger.warning(
+                "The chat template writes calls as %s, not as %s", found.call_parsers[0], call_parser
+            )
         self._thinking = thinking = self.format.thinking
         # The block that a template opens, or opens and closes, at the very end of a prompt.
         self._own_block = re.compile(

@@ -8,10 +8,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
-from fastdeploy_lite import GuidedDecodingParams
+from fastdeploy_lite import LLM, GuidedDecodingParams, SamplingParams
 from tests.gpu.random_model import TINY, write_random_model
 from tests.support import templates
 from tests.support.calls import written
+from tests.support.conversations import call, said
 from tests.support.models import CALL, NEVER_CLOSE
 from tests.support.scripted import scripted_model
 from tests.support.server import Server, joined, thought, user
@@ -116,6 +117,12 @@ def test_an_answer_that_only_begins_like_a_call_is_an_answer(models, name, answe
         assert (output.text, calls, output.finish_reason) == (answer, [], "stop")
 
 
+def test_beside_a_format_the_letters_of_llama_s_opener_begin_no_call(models):
+    fields = {"guided_decoding": GuidedDecodingParams(choice=["No"]), "bad_words": ["<|python_tag|>"]}
+    output, calls, _ = models["llama3_json"](*"<|python_tag|>", written("llama3_json", LIMA), **fields)
+    assert (output.text, calls) == ("No", [])
+
+
 def test_a_call_in_tags_is_one_without_its_opener_too(models):
     assert models["qwen3_xml"](written("qwen3_xml", OSLO).removeprefix("<tool_call>\n"))[1] == [OSLO]
 
@@ -139,6 +146,18 @@ def test_elsewhere_a_call_in_the_thinking_is_a_thought(models, name, tools):
         written(name, LIMA), "\n", "</think>", "No", reasoning_max_tokens=-1, tools=tools
     )
     assert ("Lima" in output.reasoning_content, calls, output.text) == (True, [], "No")
+
+
+def test_drafts_run_through_calls_and_never_past_the_start_of_one(plain_model, eager_drafts):
+    """The drafts and the model copy past calls, and only the grammar knows that their tool is gone."""
+    past = [said("user", "Go"), said("assistant", "", tool_calls=[call("gone", "Oslo")])] * 3
+    # Its opener is spelled with several tokens, and its arguments are in tags.
+    llm = LLM(plain_model, tool_call_parser="qwen3_coder", speculative_config={"method": "ngram"})
+    params = SamplingParams(temperature=0, max_tokens=90)
+    (result,) = llm.chat([*past, *user("Go")], params, tools=TOOLS, parallel_tool_calls=False)
+    (made,) = result.outputs.tool_calls
+    assert (made.name, json.loads(made.arguments)["city"]) == ("f", "Oslo")
+    assert llm._engine.stats().accepted_drafts > 9
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from fastdeploy_lite.model_executor.guided_decoding.translation.refusal import U
 from fastdeploy_lite.output.tool_calls import ToolCallReader, join_calls
 from fastdeploy_lite.reply_formats import BY_CALL_PARSER
 from fastdeploy_lite.request import ConstraintKind
+from tests.model_executor.test_grammars import closed
 from tests.support.calls import FORMAT_NAMES, written
 from tests.support.grammar_walk import Language
 
@@ -32,32 +33,23 @@ class Calls(Language):
         return [(call.name, json.loads(call.arguments)) for call in join_calls(pieces)]
 
 
-def having(required=(), **properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(required),
-        "additionalProperties": False,
-    }
-
-
 STRING, INTEGER, NULL = ({"type": kind} for kind in ("string", "integer", "null"))
-TRIP = having(
+TRIP = closed(
     ["city", "days"],
     city={"$ref": "#/$defs/city"},
     days=INTEGER | {"minimum": 1, "maximum": 9},
     note=STRING | {"maxLength": 4},
     code={"anyOf": [STRING | {"pattern": "^[0-9\n]{2}$"}, INTEGER | {"minimum": 0, "maximum": 20}, NULL]},
-    stops={"type": "array", "maxItems": 2, "items": having(["at"], at={"$ref": "#/$defs/city"})},
+    stops={"type": "array", "maxItems": 2, "items": closed(["at"], at={"$ref": "#/$defs/city"})},
     paid={"type": "boolean"},
 ) | {"$defs": {"city": {"enum": ["Oslo", 'L"i\\m\na', "Åre"]}}}
 EITHER = {
     "oneOf": [
-        having(["a>b"], **{"a>b": INTEGER}),
-        having(["k", "v"], k={"const": 1}, v=STRING | {"maxLength": 2}),
+        closed(["a>b"], **{"a>b": INTEGER}),
+        closed(["k", "v"], k={"const": 1}, v=STRING | {"maxLength": 2}),
     ]
 }
-SCHEMAS = {"trip": TRIP, "either": EITHER, "time": having()}
+SCHEMAS = {"trip": TRIP, "either": EITHER, "time": closed()}
 
 
 @pytest.mark.parametrize("format_name", FORMAT_NAMES)
@@ -93,7 +85,7 @@ def test_llama_s_other_spellings_are_calls_too():
 
 def test_a_name_that_the_format_cannot_hold_is_refused():
     with pytest.raises(UnenforceableError, match="rename the tool"):
-        Calls("qwen3_xml", **{"a>\nb": having()})
+        Calls("qwen3_xml", **{"a>\nb": closed()})
 
 
 PIECES = ["\n", " ", '"', "\\", "\t", "\0", "é", "🦩", "<", ">", "1", "null"]
@@ -104,7 +96,7 @@ values = st.recursive(
     lambda inner: st.dictionaries(texts, inner, max_size=2) | st.lists(inner, max_size=2),
     max_leaves=4,
 )
-FREE = Calls("qwen3_xml", f=having(a=STRING, b={}))
+FREE = Calls("qwen3_xml", f=closed(a=STRING, b={}))
 
 
 @given(
@@ -144,7 +136,7 @@ NOTHING = object()
     ],
 )
 def test_the_schema_says_what_a_text_in_tags_means(schema, text, value):
-    language = Calls("qwen3_xml", f=having(a=schema, b=INTEGER))
+    language = Calls("qwen3_xml", f=closed(a=schema, b=INTEGER))
     call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}</parameter>\n</function>\n</tool_call>"
     assert (call in language) == (value is not NOTHING)
     assert value is NOTHING or repr(language.read(call)) == repr([("f", {"a": value})])

@@ -42,12 +42,14 @@ class Guide:
             self._cursor = Cursor(answer, masks)
 
     def _offer_both(self, answer: Grammar, calls: Grammar) -> None:
-        start = None
-        if self._call_opener is None or not self._vocabulary.calls.needs_opener:
-            start = AnswerOrCall(answer.start(), calls.start())
+        opener, form, start = self._call_opener, self._vocabulary.calls, None
+        if opener is None or not form.needs_opener:
+            # An opener that is a token is an exit. Spelled out, it would begin a call that nothing notices.
+            call = calls.start() if opener is None else calls.start().after(form.opener.encode())
+            start = call and AnswerOrCall(answer.start(), call)
             self._call_start = CallStart(calls, self._vocabulary, only_at_start=True)
         self._cursor = Cursor(answer, self._masks, start)
-        self._cursor.exits = () if self._call_opener is None else (self._call_opener,)
+        self._cursor.exits = () if opener is None else (opener,)
 
     @property
     def _binding(self) -> Cursor | None:
@@ -96,24 +98,26 @@ class Guide:
             self._thinking = (self._thinking or output.token == self._opener) and not output.thinking_end
             if self._cursor:
                 self._cursor.skip_marker()
-        elif output.thinking_end and self._thinking and self._label == Label.TOOL_CALL and self._cursor:
-            self._open_calls(
-                self._cursor.grammar, output
-            )  # they were required, and have cut the thinking short
-        elif self._calls and output.token == self._call_opener:
-            self._open_calls(self._calls, output)
+        elif output.token == self._call_opener and (calls := self._calls or self._required_while_thinking):
+            self._begin_calls(calls, calls.start().after(self._masks.texts[output.token]))
+            self._thinking, output.label = False, Label.TOOL_CALL
         elif self._calls and self._call_start and self._masks.texts[output.token] and not output.finish:
             self._watch_for_calls(self._calls, self._call_start, output)
         elif self._cursor:
             self._follow_grammar(self._cursor, output)
         elif (
             self._calls
-            and output.token == self._answer_end
-            and output.finish == Finish.STOP
             and self._tokens_left
+            and (output.token, output.finish) == (self._answer_end, Finish.STOP)
         ):
             self._begin_calls(self._calls).exits = self._vocabulary.eos_ids
             output.finish = Finish.UNFINISHED
+
+    @property
+    def _required_while_thinking(self) -> Grammar | None:
+        """An opener that ends the thinking has not been judged, so the calls begin again from it."""
+        is_required = self._thinking and self._label == Label.TOOL_CALL
+        return self._cursor.grammar if self._cursor and is_required else None
 
     def _follow_grammar(self, cursor: Cursor, output: TokenOutput) -> None:
         ends_text = output.token in self._vocabulary.eos_ids
@@ -146,10 +150,6 @@ class Guide:
         output.label = label
         if label == Label.CALL_OR_ANSWER:
             self._give_text(output, None)
-
-    def _open_calls(self, calls: Grammar, output: TokenOutput) -> None:
-        self._begin_calls(calls, calls.start().after(self._masks.texts[output.token]))
-        self._thinking, output.label = False, Label.TOOL_CALL
 
     def _begin_calls(self, calls: Grammar, begun: Position | None = None) -> Cursor:
         self._cursor = Cursor(calls, self._masks, begun)

@@ -45,6 +45,17 @@ def vision(folder):
         yield server
 
 
+def precise_scores(vision, folder, chat, tokens):
+    """From kernels with fp32 inputs, which the server's may be. It scores end-of-text only if ignored."""
+    target = next(name for name in cpu_targets() if name != "avx512_bf16")
+    if target == cpu_targets()[0]:
+        return (
+            vision.chat(chat, max_tokens=tokens, ignore_eos=True, logprobs=True).choices[0].logprobs.content
+        )
+    params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0)
+    return LLM(folder, cpu_target=target).chat(chat, params)[0].outputs.logprobs
+
+
 @pytest.mark.parametrize(
     ("parts", "word"),
     [
@@ -54,7 +65,8 @@ def vision(folder):
     ids=["one image", "two images"],
 )
 def test_the_prompt_and_the_answer_are_transformers_s(vision, folder, parts, word):
-    choice = vision.chat(ask(*parts), return_token_ids=True, max_tokens=12).choices[0]
+    choice, second = vision.chat(ask(*parts), return_token_ids=True, max_tokens=12, n=2).choices
+    assert second.message == choice.message
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     processor = transformers.Idefics3Processor(
         transformers.Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, 64
@@ -81,10 +93,10 @@ def test_the_prompt_and_the_answer_are_transformers_s(vision, folder, parts, wor
 
     exact, rounded = generate(torch.float32), generate(torch.bfloat16)
     assert choice.message.completion_token_ids == exact.indices.tolist() and word in choice.message.content
-    # On kernels with fp32 inputs. The encoder magnifies bf16's rounding, which would hide a small mistake.
-    precise = LLM(folder, cpu_target=next(name for name in cpu_targets() if name != "avx512_bf16"))
-    (result,) = precise.chat(ask(*parts), SamplingParams(temperature=0, max_tokens=12, logprobs=0))
-    ours = np.array([scores.logprob for scores in result.outputs.logprobs])
+    # The encoder magnifies bf16's rounding, which would hide a small mistake.
+    ours = np.array(
+        [scores.logprob for scores in precise_scores(vision, folder, ask(*parts), len(exact.values))]
+    )
     steps = min(len(ours), len(rounded.values))
     assert (
         np.abs(ours - exact.values.numpy())[:steps].max()
@@ -92,7 +104,11 @@ def test_the_prompt_and_the_answer_are_transformers_s(vision, folder, parts, wor
     )
 
 
-def test_chunks_and_caches_change_no_reply_and_confuse_no_images(vision, folder):
+def test_chunks_and_caches_change_no_reply_and_confuse_no_images(folder, tmp_path):
+    """Each layer of the encoder is like the first, and twelve would only take longer."""
+    tower = json.loads((folder / "config.json").read_text())["vision_config"]
+    folder = copy_model(folder, tmp_path)
+    edit_json(folder / "config.json", vision_config=tower | {"num_hidden_layers": 1})
     fields = {"temperature": 0, "max_tokens": 6, "logprobs": 0}
     chats = [ask(image, QUESTION) for image in (CAT, CAT.transpose(Image.Transpose.FLIP_LEFT_RIGHT))]
     whole = LLM(folder, enable_prefix_caching=False, max_num_batched_tokens=1024).chat(
@@ -109,7 +125,6 @@ def test_chunks_and_caches_change_no_reply_and_confuse_no_images(vision, folder)
         whole[0].choices != whole[1].choices
         and first[1].usage.cached_tokens == 0 < 300 < again[1].usage.cached_tokens
     )
-    assert vision.chat(chats[0], max_tokens=6, n=2).choices[1].message.content == whole[0].outputs.text
 
 
 def test_a_budget_a_schema_and_a_hand_over_hold_with_an_image(vision, folder):

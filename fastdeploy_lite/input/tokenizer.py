@@ -41,6 +41,10 @@ class Tokenizer:
                 reader = PreTrainedTokenizerFast if found == "tokenizer.json" else AutoTokenizer
                 self.pretrained = reader.from_pretrained(folder, trust_remote_code=False)
             self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
+            if self.pretrained.vocab_size <= 1:  # as Qwen3.5's class makes of a vocab.json
+                raise ValueError(
+                    f"transformers read no vocabulary from {found}. Add the model's tokenizer.json"
+                )
         self._backend.no_truncation()
         self._backend.no_padding()
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from fastdeploy_lite import LLM, SamplingParams
 from fastdeploy_lite.config import Config
-from fastdeploy_lite.errors import RequestError
+from fastdeploy_lite.errors import RequestError, StartupError
 from fastdeploy_lite.input.served_model import ServedModel
 from tests.input.test_media import ask
 from tests.support.ernie_vl import noise
@@ -54,7 +54,9 @@ def write_vocabulary(folder):
 
 def with_an_mtp_head(tensors):
     last, width = f"model.language_model.layers.{TEXT['num_hidden_layers'] - 1}", TEXT["hidden_size"]
-    head = {name.replace(last, "mtp.layers.0"): each.clone() for name, each in tensors.items() if last in name}
+    head = {
+        name.replace(last, "mtp.layers.0"): each.clone() for name, each in tensors.items() if last in name
+    }
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         head[f"mtp.{norm}.weight"] = torch.zeros(width)
     return tensors | head | {"mtp.fc.weight": torch.eye(width).repeat(1, 2)}
@@ -134,6 +136,15 @@ def test_a_large_image_is_shrunk_further_than_the_checkpoint_asks_unless_the_use
 
 def test_the_decoder_s_config_adds_its_end_of_text_id_to_the_tokenizer_s(folder):
     assert ServedModel(Config(model=str(folder))).vocabulary.eos_ids == (END_OF_TEXT, TURN_END)
+
+
+def test_a_vocabulary_that_transformers_leaves_empty_stops_the_start(folder, tmp_path):
+    whole = copy_model(folder, tmp_path) / "tokenizer.json"
+    (tmp_path / "vocab.json").write_text(json.dumps(json.loads(whole.read_text())["model"]["vocab"]))
+    (tmp_path / "merges.txt").touch()
+    whole.unlink()
+    with pytest.raises(StartupError, match="read no vocabulary"):
+        ServedModel(Config(model=str(tmp_path)))
 
 
 @pytest.mark.parametrize("indexed", [False, True])

@@ -100,7 +100,7 @@ def test_the_encoder_s_memory_follows_the_server_s_limit_not_the_checkpoint_s(
         ("vision_config", {"num_heads": 8}, "not a multiple of 4"),
         ("text_config", {"rope_parameters": ROPE | {"mrope_interleaved": False}}, "mrope_interleaved"),
         ("text_config", {"rope_parameters": ROPE | {"mrope_section": [8, 8, 8]}}, "half of the 64"),
-        (None, {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        (None, {"quantization_config": {"quant_method": "fp8", "skip": ["a"] * 900}}, "fp8.{,200}$"),
     ],
 )
 def test_options_that_are_not_implemented_stop_the_start(folder, part, change, says):

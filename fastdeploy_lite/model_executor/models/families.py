@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -240,9 +241,8 @@ def read_model_config(folder: Path) -> ModelConfig:
         for option, values in IMPLEMENTED.items():
             is_free = family.hybrid and option == "partial_rotary_factor"
             if option in given and given[option] not in values and not is_free:
-                raise StartupError(
-                    f"config.json sets {option} to {given[option]!r}, which is not implemented."
-                )
+                value = shorten(repr(given[option]), 120)  # a quantization may list hundreds of layers
+                raise StartupError(f"config.json sets {option} to {value}, which is not implemented.")
         config = msgspec.convert(_derived(given, family) | {"family": architecture}, ModelConfig)
         if config.placed:
             config.placed.check_section(config.rotary_dim)

@@ -19,13 +19,14 @@ static __global__ void layer_norm(LayerNorm op) {
 void run(const LayerNorm& op, cudaStream_t stream) { launch(layer_norm, op.count, 256, stream, op); }
 
 static __global__ void gate(Gate op) {
-  float* values = op.values.row(blockIdx.x);
-  for (int i = threadIdx.x; i < op.values.width; i += blockDim.x) {
-    values[i] /= 1 + __expf(-op.gates.row(blockIdx.x)[i]);
-  }
+  const int row = blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
+  take_turn();
+  if (i < op.values.width) op.values.row(row)[i] /= 1 + __expf(-op.gates.row(row)[i]);
 }
 
-void run(const Gate& op, cudaStream_t stream) { launch(gate, op.count, 256, stream, op); }
+void run(const Gate& op, cudaStream_t stream) {
+  launch_early(gate, dim3(op.count, ceil_div(op.values.width, 256)), 256, 0, stream, op);
+}
 
 static __device__ float gelu(Gelu form, float x) {
   if (form == Gelu::kNone) return x;

@@ -71,8 +71,9 @@ def test_delta_rule(ops, reference, shape):
     native, plain = Recurrence(ops, shape), Recurrence(reference, shape)
     for runs in [
         [Run(1, 0, 1, state=2), Run(0, 0, 19, unsettled=3, wrong=1, saves={2: 1, 12: 2})],
-        [Run(0, 18, 19, unsettled=2), Run(2, 12, 13, state=1, load=2), Run(1, 1, 3, state=2)],
+        [Run(0, 18, 19, unsettled=2), Run(2, 12, 13, state=1, load=2, saves={13: 0}), Run(1, 1, 3, state=2)],
         [Run(2, 13, 14, state=1), Run(0, 19, 20), Run(1, 2, 4, state=2, load=1)],
+        [Run(2, 13, 15, load=0)],
     ]:
         actual, expected = (np.concatenate(each.step(*runs)) for each in (native, plain))
         assert relative_error(actual, expected) < FP32_NOISE

@@ -24,7 +24,7 @@ from fastdeploy_lite.spec_decode.sources import Guess
 STEPS = 1500
 
 
-def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, free_hits=0):
+def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, free_hits=0, reads_ahead=True):
     """A pass takes the `seconds` of its rows. Token n + 1 follows token n."""
     rng, clock = random.Random(0), SimpleNamespace(now=0)
     monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
@@ -43,6 +43,7 @@ def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, free_hits
 
     def draft(plan, _):
         rows = sum(len(span.tokens) for span in plan.spans)
+        assert reads_ahead or rows == len(plan.spans)
         clock.now += draft_seconds * seconds(rows) * rng.uniform(0.95, 1.05)
         return [[sample(span.end - back) for back in reversed(range(span.picks))] for span in plan.spans]
 
@@ -51,7 +52,7 @@ def speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, free_hits
         max_picks=64,
         ASYNCHRONOUS=False,
         vocabulary=Vocabulary([], (), None),
-        weights=SimpleNamespace(draft=SimpleNamespace(reads_ahead=True)),
+        weights=SimpleNamespace(draft=SimpleNamespace(reads_ahead=reads_ahead)),
         draft=draft,
     )
     policy = speculator.Speculator(runner, Guides())
@@ -118,10 +119,16 @@ def test_the_draft_model_checks_free_guesses_where_its_rows_are_cheap(monkeypatc
     assert speed_up(monkeypatch, *machine, free_hits=0.4) > least_gain * alone
 
 
-def check(monkeypatch, streams, acceptance, seconds, draft_seconds):
+@pytest.mark.parametrize(("acceptance", "free_hits"), [(0, 0), (0.6, 0), (0.8, 0), (0.8, 0.7)])
+def test_an_mtp_head_takes_one_row_at_a_time_and_drafts_as_deep_as_pays(monkeypatch, acceptance, free_hits):
+    machine = 1, acceptance, lambda rows: 1 + 0.14 * (rows - 1), 0.15
+    check(monkeypatch, *machine, free_hits=free_hits, reads_ahead=False)
+
+
+def check(monkeypatch, streams, acceptance, seconds, draft_seconds, **options):
     def at_depth(depth):
         step = seconds(streams * (depth + 1)) + depth * draft_seconds * seconds(streams)
         return sum(acceptance**index for index in range(depth + 1)) * seconds(streams) / step
 
-    found = speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds)
+    found = speed_up(monkeypatch, streams, acceptance, seconds, draft_seconds, **options)
     assert found > max(0.97, 0.93 * max(map(at_depth, range(8))))

@@ -343,7 +343,8 @@ def test_a_largest_step_runs_before_the_cache_is_sized_and_changes_no_reply(gpu,
     )
     gpu.kernels.attend = lambda rows, *rest: (events.append(rows), attend(rows, *rest))[1]
     gpu.kernels.device_memory = lambda total: (events.append("sized" if total else None), 2**40)[1]
-    assert run_to_the_end(engine := start(), [request]) == expected
+    engine = start()
+    assert run_to_the_end(engine, [request]) == expected
     if engine._runner.cache.snapshots:
         events.remove("sized")  # for the share of recurrent states, which the slots of the step depend on
     assert 40 in events[: events.index("sized")]

@@ -59,13 +59,13 @@ class Calls(Struct, frozen=True, kw_only=True):
         return set(re.findall(r"<[^<>\s]+>", f"{pieces} {self.end} {self.section_end}"))
 
     def head(self, name: str, before: str) -> str:
-        return before + (_dumps(name) if self.quotes_name else name) + self.after_name
+        return before + (as_json(name) if self.quotes_name else name) + self.after_name
 
     def arguments_text(self, arguments: Any) -> str:
         if not (tags := self.tags):
-            return _dumps(arguments)
+            return as_json(arguments)
         texts = (
-            f"{tags.before_key}{key}{tags.after_key}{value if isinstance(value, str) else _dumps(value)}"
+            f"{tags.before_key}{key}{tags.after_key}{as_text(value)}"
             for key, value in as_mapping(arguments).items()
         )
         return "".join(text + tags.after_value + tags.between for text in texts) + tags.end
@@ -194,5 +194,10 @@ def as_mapping(arguments: Any) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
-def _dumps(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else as_json(value)
+
+
+def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

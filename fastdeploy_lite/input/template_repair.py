@@ -4,7 +4,6 @@ Each repair has sample conversations. It is used only if the template loses part
 none with it, so whatever a template can render itself reaches it untouched.
 """
 
-import json
 import os.path
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 from fastdeploy_lite.errors import RequestError
 from fastdeploy_lite.input.messages import Json, joined, opening_system_messages, with_instructions
-from fastdeploy_lite.reply_formats import Calls, as_mapping
+from fastdeploy_lite.reply_formats import Calls, as_json, as_mapping, as_text
 
 INSTRUCTIONS = "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
 RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
@@ -26,10 +25,6 @@ Messages = list[Json]
 class Setting(NamedTuple):
     tools: list[Json]
     calls: Calls  # how the model writes them
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _runs(messages: Messages) -> list[tuple[str, Messages]]:
@@ -98,13 +93,13 @@ def _arguments_as_mapping(messages: Messages, _: Setting) -> Iterator[Json]:
 
 
 def _arguments_as_text(messages: Messages, _: Setting) -> Iterator[Json]:
-    return _with_arguments(messages, lambda value: value if isinstance(value, str) else _dumps(value))
+    return _with_arguments(messages, as_text)
 
 
 def _tools_as_text(messages: Messages, setting: Setting) -> Iterator[Json]:
     tools, form = setting
     arguments = form.arguments_text({"an argument's name": "its value"}) if form.tags else "{its arguments}"
-    listed = INSTRUCTIONS.format("\n".join(map(_dumps, tools)), form.text([("its name", arguments)]))
+    listed = INSTRUCTIONS.format("\n".join(map(as_json, tools)), form.text([("its name", arguments)]))
     yield from with_instructions(messages, listed) if tools else messages
 
 
@@ -210,7 +205,7 @@ def _sample(letters: str) -> tuple[Messages, list[Json], list[str]]:
             ]
             if letter == "x":
                 function = message["tool_calls"][0]["function"]
-                function["arguments"] = _dumps(function["arguments"])[:-2]
+                function["arguments"] = as_json(function["arguments"])[:-2]
         elif letter == "r":
             message["tool_call_id"] = ids.pop(0)
         messages.append(message)

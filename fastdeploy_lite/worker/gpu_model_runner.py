@@ -101,10 +101,8 @@ class GPUModelRunner(ModelRunner):
     def _allocate(self, size: CacheSize, max_model_len: int, kind: bytes = b"") -> None:
         super()._allocate(size, max_model_len, kind)
         self._is_prepared = False
-        experts = self.weights.model.experts
-        self.can_run_ahead = not (
-            experts and experts.vision_inner_size
-        )  # or a row's experts follow its token
+        placed = self.weights.model.placed
+        self.can_run_ahead = not (placed and placed.expert_tokens)  # or a row's experts follow its token
         tokens, slots = len(self.vocabulary.token_bytes), self.config.max_num_seqs
         self._input.limits = Limits(
             tokens,

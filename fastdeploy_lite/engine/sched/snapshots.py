@@ -88,12 +88,8 @@ class Snapshots:
         for sequence in sequences:
             if sequence.load is not None and sequence.slot_filled:
                 self._unload(sequence)
-            for position in sorted(sequence.saves) if sequence.saves else ():
-                # What is to be leased stays reserved until then, or it could be evicted.
-                is_promised = sequence.request.lease and sequence.computed < len(sequence.request.prompt)
-                if position <= sequence.computed and not (
-                    is_promised and position == self._prompt_end(sequence)
-                ):
+            for position in sorted(sequence.saves):
+                if position <= sequence.computed and not self._awaits_lease(sequence, position):
                     self._publish(sequence, position)
 
     def vacate(self, sequence: Sequence) -> None:
@@ -101,6 +97,11 @@ class Snapshots:
         self.pool.release(list(sequence.saves.values()))
         sequence.saves.clear()
         self._refresh(sequence, self._marks.pop(sequence))
+
+    def _awaits_lease(self, sequence: Sequence, position: int) -> bool:
+        """Such a snapshot stays reserved until its prompt is done, or it could be evicted."""
+        is_unfinished = sequence.computed < len(sequence.request.prompt)
+        return bool(sequence.request.lease) and is_unfinished and position == self._prompt_end(sequence)
 
     def _is_wanted(self, sequence: Sequence, position: int) -> bool:
         known = len(sequence.tokens)

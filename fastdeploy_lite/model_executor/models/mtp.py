@@ -55,7 +55,7 @@ class MtpHead:
         return [self._attention.new_cache(size), hidden]
 
     def follow(self, batch: Batch, caches: list[Cache], hidden: Activation, images: Images = ()) -> None:
-        """Takes in rows that the decoder has computed, at the cost of two products. `hidden` is used up."""
+        """Caches what it needs of rows that the decoder has computed. `hidden` is used up."""
         self._ops.keep_hidden(batch, self._block_size, caches[-1], hidden, self._decoder.final_norm)
         self._attention.project(batch, caches[-2], *self._fuse(batch, caches, images))
 
